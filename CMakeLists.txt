@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(oddsmith LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "The kernels use vector extensions: build them with GCC or Clang.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Each instruction set is a module of its own. In one module, the linker could keep the AVX-512
+# copy of an inline function and hand it to the baseline code.
+function(add_kernels isa)
+  set(target _kernels_${isa})
+  nanobind_add_module(${target} NOMINSIZE
+    csrc/attention.cpp csrc/bindings.cpp csrc/linear.cpp csrc/norm.cpp csrc/thread_pool.cpp
+    csrc/vocabulary.cpp)
+  target_compile_definitions(${target} PRIVATE ODDSMITH_MODULE=${target})
+  # Left free to fuse multiplies and adds, the compiler would round a loop's body and its tail differently.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  install(TARGETS ${target} LIBRARY DESTINATION oddsmith/backends/native)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(baseline)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon)
+else()
+  message(FATAL_ERROR "The kernels support x86-64 and 64-bit Arm, not ${CMAKE_SYSTEM_PROCESSOR}.")
+endif()

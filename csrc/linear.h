@@ -1,0 +1,50 @@
+// Matrix products on packed weights.
+//
+// A panel holds two vectors' worth of outputs, input by input. Each lane owns one output and adds
+// its products in input order, so a row's result does not depend on the rows or threads beside it.
+#pragma once
+
+#include "activation.h"
+#include "thread_pool.h"
+
+namespace ODDSMITH_NAMESPACE {
+
+enum class WeightType { kBfloat16, kFloat16, kFloat32 };
+
+constexpr int kPanelWidth = 2 * kLanes;
+
+struct Matrix {
+  WeightType type;
+  Index outputs, inputs;
+  // A gated matrix has 2 * outputs rows: the gates, then the values that they scale. A panel pairs
+  // a vector of each, so the product is taken before anything is stored.
+  bool gated;
+  char* data;
+
+  Index rows() const { return gated ? 2 * outputs : outputs; }
+  Index item_bytes() const { return type == WeightType::kFloat32 ? 4 : 2; }
+  Index outputs_per_panel() const { return gated ? kLanes : kPanelWidth; }
+  Index panels() const { return ceil_div(outputs, outputs_per_panel()); }
+  Index panel_bytes() const { return inputs * kPanelWidth * item_bytes(); }
+  Index bytes() const { return panels() * panel_bytes(); }
+};
+
+// Writes `count` rows of the matrix, from `first` on. Strides are in items.
+void pack(ThreadPool& pool, const Matrix& matrix, Index first, Index count, const void* source,
+          Index row_stride, Index input_stride);
+
+// Reads rows back as float32, which lets an embedding share the output layer's memory.
+void unpack(ThreadPool& pool, const Matrix& matrix, const Index* rows, Index count, float* out);
+
+struct Product {
+  const float* x;  // [rows, inputs]
+  Index rows;
+  const float* bias;  // [matrix.rows()], or null
+  Activation activation;
+  bool accumulate;  // Add to `out` instead of overwriting it.
+  float* out;       // [rows, outputs]
+};
+
+void multiply(ThreadPool& pool, const Matrix& matrix, const Product& product);
+
+}  // namespace ODDSMITH_NAMESPACE

@@ -1,0 +1,173 @@
+// The vector type and the few operations that differ between instruction sets.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+// Several builds can be loaded in one process, and nanobind tells classes apart by their names.
+#define ODDSMITH_NAMESPACE oddsmith::ODDSMITH_MODULE
+#define ODDSMITH_UNROLL _Pragma("GCC unroll 16")
+
+namespace ODDSMITH_NAMESPACE {
+
+using Index = std::ptrdiff_t;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+// Three quarters of the vector registers hold sums; the rest hold the operands.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kAccumulators = 24;
+#else
+constexpr int kAccumulators = 12;
+#endif
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Calls `body` with `n`, which must lie in 1..Max, as a compile-time constant.
+template <int Max, class Body>
+inline void with_constant(Index n, Body body) {
+  if constexpr (Max > 1) {
+    if (n < Max) return with_constant<Max - 1>(n, body);
+  }
+  body(std::integral_constant<int, Max>{});
+}
+
+// Subtracting zero, unlike adding it, keeps every value (-0 too), so it compiles to nothing.
+inline Floats broadcast(float x) { return x - Floats{}; }
+
+template <class Vector = Floats>
+inline Vector load(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+// Tails go through the same vector arithmetic as the body of a loop, so they round alike.
+inline Floats load_up_to(const float* from, Index count, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+inline void store_up_to(float* to, Index count, Floats v) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  for (Index i = 0; i < count; i++) to[i] = lanes[i];
+}
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+inline bool any_greater(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Floats)(a > b));
+#elif defined(__aarch64__)
+  return vmaxvq_u32(vcgtq_f32(a, b));
+#else
+  return _mm_movemask_ps((Floats)(a > b));
+#endif
+}
+
+inline Floats widen_halves(const void* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  Words half = (Words)_mm_unpacklo_epi16(_mm_loadl_epi64((const __m128i*)from), __m128i{});
+  Words magnitude = (half & 0x7fff) << 13;
+  // The product moves the exponent's bias from 15 to 127, and normalises subnormals on the way.
+  Words finite = (Words)((Floats)magnitude * 0x1p112f);
+  Words not_finite = (Words)((half & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Floats)(finite | not_finite | (half & 0x8000) << 16);
+#endif
+}
+
+// Passes over a NaN in `b`.
+inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
+
+inline float sum_of_lanes(Floats v) {
+  ODDSMITH_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    ODDSMITH_UNROLL
+    for (int i = 0; i < half; i++) v[i] += v[i + half];
+  }
+  return v[0];
+}
+
+// The largest of `count` values, passing over NaN.
+inline float largest(const float* values, Index count) {
+  Floats even = broadcast(-kInfinity), odd = even;
+  Index i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even = larger(even, load(values + i));
+    odd = larger(odd, load(values + i + kLanes));
+  }
+  for (; i < count; i += kLanes) even = larger(even, load_up_to(values + i, count - i, -kInfinity));
+  even = larger(even, odd);
+  float peak = even[0];
+  ODDSMITH_UNROLL
+  for (int lane = 1; lane < kLanes; lane++) peak = even[lane] > peak ? even[lane] : peak;
+  return peak;
+}
+
+// e^x within two ulps; 0 below -87 and e^88 above 88, which keeps the result a normal number.
+inline Floats exponential(Floats x) {
+  x = x > 88.0f ? broadcast(88.0f) : x;
+  // Adding 1.5 * 2^23 rounds to an integer n, and leaves n in the low bits.
+  constexpr float kRounder = 0x1.8p23f;
+  Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(kRounder));
+  Floats n = shifted - kRounder;
+  // ln 2 in two parts; the first is short enough for its product with n to be exact.
+  Floats r = multiply_add(n, broadcast(-0x1.62e4p-1f), x);
+  r = multiply_add(n, broadcast(-0x1.7f7d1cp-20f), r);
+  // |r| < 0.35, where Taylor's series to r^7 is off by less than 1e-8.
+  constexpr float kTerms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+  Floats series = broadcast(1 / 5040.0f);
+  ODDSMITH_UNROLL
+  for (float term : kTerms) series = multiply_add(series, r, broadcast(term));
+  Floats two_to_n = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.0f ? Floats{} : series * two_to_n;
+}
+
+}  // namespace ODDSMITH_NAMESPACE
