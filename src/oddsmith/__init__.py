@@ -1,0 +1,47 @@
+"""Oddsmith: an inference engine for open language models, with exact and repeatable probabilities.
+
+The names here are the public ones. Each is imported when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oddsmith.config import EngineArgs as EngineArgs
+    from oddsmith.engine.llm_engine import LLMEngine as LLMEngine
+    from oddsmith.engine.prompts import TextPrompt as TextPrompt
+    from oddsmith.engine.prompts import TokensPrompt as TokensPrompt
+    from oddsmith.errors import *  # noqa: F403
+    from oddsmith.llm import LLM as LLM
+    from oddsmith.outputs import *  # noqa: F403
+    from oddsmith.sampling_params import *  # noqa: F403
+
+    __version__: str
+
+_NAMES = {
+    "config": "EngineArgs",
+    "engine.llm_engine": "LLMEngine",
+    "engine.prompts": "TextPrompt TokensPrompt",
+    "errors": "GenerationError InvalidRequestError ModelLoadError OddsmithError",
+    "llm": "LLM",
+    "outputs": "BeamSearchOutput BeamSearchSequence CompletionOutput EngineStats FlatLogprobs LoglikelihoodOutput "
+    "Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",
+    "sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind SamplingParams "
+    "StructuredOutputsParams",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        if name in _MODULES:
+            return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        if name in _NAMES:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The operations that the decoder is written in, and the backends that supply them."""

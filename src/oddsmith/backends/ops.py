@@ -1,0 +1,78 @@
+"""What a backend supplies. Its tensors, weights, caches and plans are opaque to everything else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy.typing as npt
+
+from oddsmith.logprobs import Floats
+
+Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+Tensor = Any
+"""Float32, with a row for each token."""
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rotary_frequencies: tuple[float, ...]
+    """Dimension i turns with dimension i + len(rotary_frequencies). Empty where positions are learned."""
+
+
+class Span(NamedTuple):
+    """New tokens of one sequence."""
+
+    start: int
+    """The position of the first."""
+    length: int
+    blocks: list[int]
+    """The cache blocks of the whole sequence, in order."""
+
+
+class Ops(Protocol):
+    block_size: int
+
+    def load_linear(
+        self,
+        parts: Sequence[npt.NDArray[Any]],
+        bias: Floats | None,
+        activation: Activation = "none",
+        gated: bool = False,
+    ) -> Any:
+        """A layer whose weight is `parts`, each [outputs, inputs], one below the other.
+
+        A gated layer gives activation(first half of the outputs) * second half.
+        """
+
+    def load_norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Any:
+        """A layer norm if `centered`, else an RMS norm."""
+
+    def cache_block_bytes(self, shape: AttentionShape, layers: int) -> int: ...
+
+    def new_cache(self, shape: AttentionShape, layers: int, blocks: int) -> Any: ...
+
+    def copy_block(self, cache: Any, source: int, target: int) -> None: ...
+
+    def plan_attention(self, shape: AttentionShape, spans: Sequence[Span]) -> Any:
+        """What all layers of a step share."""
+
+    def embed(self, layer: Any, ids: list[int]) -> Tensor:
+        """Rows of a linear layer's weight."""
+
+    def norm(self, x: Tensor, layer: Any) -> Tensor: ...
+
+    def linear(self, x: Tensor, layer: Any) -> Tensor: ...
+
+    def add_linear(self, total: Tensor, x: Tensor, layer: Any) -> Tensor:
+        """total + linear(x), which may overwrite `total`."""
+
+    def attention(self, qkv: Tensor, plan: Any, cache: Any, layer: int) -> Tensor:
+        """Rotates queries and keys, stores keys and values in the cache, and attends causally."""
+
+    def to_numpy(self, x: Tensor) -> Floats: ...
+
+    def from_numpy(self, x: Floats) -> Tensor: ...

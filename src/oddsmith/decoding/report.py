@@ -1,0 +1,70 @@
+"""Which probabilities a request wants, and how they follow from rows of logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oddsmith.backends.native.vocabulary import Summary
+from oddsmith.logprobs import Floats, LogprobArrays
+
+NOT_FINITE = "The logits hold NaN or infinity."
+
+
+def as_logprobs(logits: Floats, summary: Summary) -> Floats:
+    """The one formula, so that a token has the same bits wherever it is reported. `logits` is [rows, any]."""
+    with np.errstate(all="ignore"):  # A row without a softmax fails its request; it need not warn too.
+        logprobs = logits - summary.peaks[:, None]
+        logprobs -= summary.log_totals[:, None]
+    return logprobs
+
+
+@dataclass(frozen=True)
+class Report:
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    """Reported in place of the top ones."""
+    full_width: int = 0
+    """The vocabulary size if all of it is wanted, else 0."""
+    processed: bool = False
+    as_logits: bool = False
+    entropy: bool = False
+
+    @property
+    def bytes_per_position(self) -> int:
+        return 4 * (3 + 2 * (self.top + len(self.token_ids)) + self.full_width + self.entropy)
+
+    def arrays(self, summary: Summary, tokens: Sequence[int], rows: Sequence[Floats]) -> LogprobArrays:
+        """`rows` are read only for `token_ids` and for the whole vocabulary."""
+
+        def values(logits: Floats) -> Floats:
+            return logits if self.as_logits else as_logprobs(logits, summary)
+
+        top_ids, top_logits = summary.top_ids, summary.top_logits
+        if self.token_ids:
+            top_ids = np.tile(np.array(self.token_ids, np.int32), (len(tokens), 1))
+            top_logits = np.stack([row[top_ids[0]] for row in rows])
+        return LogprobArrays(
+            token_ids=np.array(tokens, np.int32),
+            chosen=values(summary.logits[:, None])[:, 0],
+            ranks=summary.ranks,
+            top_ids=top_ids,
+            top_values=values(top_logits),
+            full=values(np.stack(rows)) if self.full_width else None,
+            entropy=summary.entropies if self.entropy else None,
+        )
+
+    def unscored(self, tokens: Sequence[int]) -> LogprobArrays:
+        def blank(*width: int) -> Floats:
+            return np.full((len(tokens), *width), np.nan, np.float32)
+
+        k = self.top + len(self.token_ids)
+        return LogprobArrays(
+            token_ids=np.array(tokens, np.int32),
+            chosen=blank(),
+            ranks=np.zeros(len(tokens), np.int32),
+            top_ids=np.full((len(tokens), k), -1, np.int32),
+            top_values=blank(k),
+            full=blank(self.full_width) if self.full_width else None,
+            entropy=blank() if self.entropy else None,
+        )

@@ -1,0 +1,1 @@
+"""Admission, scheduling, the caches and the step."""

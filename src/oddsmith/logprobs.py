@@ -1,0 +1,202 @@
+"""Per-token probabilities: NumPy arrays, and vLLM's list of mappings as a lazy view on them."""
+
+import codecs
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, overload
+
+import numpy as np
+import numpy.typing as npt
+
+Floats = npt.NDArray[np.float32]
+Ints = npt.NDArray[np.int32]
+
+# A character has at most four bytes, so no more tokens than this can hold the start of one.
+CONTEXT_TOKENS = 3
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LogprobArrays:
+    """One row for each of T positions. A position with no score has NaN values, rank 0 and top ids of -1."""
+
+    token_ids: Ints
+    """[T] The token at each position."""
+    chosen: Floats
+    """[T] Its value."""
+    ranks: Ints
+    """[T] How many tokens were at least as likely."""
+    top_ids: Ints
+    """[T, k] The best k, best first; or `logprob_token_ids`, in their order."""
+    top_values: Floats
+    """[T, k]"""
+    full: Floats | None = None
+    """[T, V] The whole vocabulary by id, where -1 was asked for; k is then 0."""
+    entropy: Floats | None = None
+    """[T] In nats, where it was asked for."""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(*[column if column is None else column[rows] for column in vars(self).values()])  # type: ignore[arg-type]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LogprobArrays) and all(
+            mine is theirs if mine is None or theirs is None else np.array_equal(mine, theirs, equal_nan=True)
+            for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
+
+
+def concatenate(parts: Sequence[LogprobArrays]) -> LogprobArrays:
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return LogprobArrays(*[None if column[0] is None else np.concatenate(column) for column in columns])  # type: ignore[arg-type]
+
+
+class _Position(Mapping[int, Logprob]):
+    """The actual token first, then the alternatives, best first."""
+
+    def __init__(self, arrays: LogprobArrays, row: int, decode: Callable[[int], str | None]) -> None:
+        self._arrays, self._row, self._decode = arrays, row, decode
+        self._token = int(arrays.token_ids[row])
+        self._full = None if arrays.full is None else arrays.full[row]
+
+    @cached_property
+    def _entries(self) -> dict[int, tuple[float, int]]:
+        arrays, row = self._arrays, self._row
+        ids = arrays.top_ids[row] if self._full is None else np.argsort(-self._full, kind="stable")
+        values = arrays.top_values[row] if self._full is None else self._full[ids]
+        entries = {self._token: (float(arrays.chosen[row]), int(arrays.ranks[row]))}
+        entries.update(zip(ids.tolist(), zip(values.tolist(), range(1, len(ids) + 1), strict=True), strict=True))
+        return entries
+
+    def __getitem__(self, token: int) -> Logprob:
+        full = self._full
+        if full is None or "_entries" in vars(self):
+            value, rank = self._entries[token]
+        elif isinstance(token, int | np.integer) and 0 <= token < len(full):  # One look-up needs no sort.
+            value = float(full[token])
+            rank = 1 + int(np.count_nonzero(full[:token] >= value) + np.count_nonzero(full[token:] > value))
+        else:
+            raise KeyError(token)
+        return Logprob(value, rank, self._decode(int(token)))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries if self._full is None else self._full)
+
+    def __repr__(self) -> str:
+        if self._full is None:
+            return repr(dict(self))
+        return f"{{{self._token}: {self[self._token]}, ... {len(self) - 1} more}}"
+
+
+class Logprobs(Sequence[Mapping[int, Logprob] | None]):
+    """For each position, a mapping from token id to `Logprob`, or None where there is no score.
+
+    `arrays` has the same numbers with no Python object for each.
+    """
+
+    def __init__(
+        self, parts: Sequence[LogprobArrays], token_bytes: Callable[[int], bytes] | None, context: Sequence[int] = ()
+    ) -> None:
+        self._parts = list(parts)
+        self._token_bytes = token_bytes
+        self._context = list(context[-CONTEXT_TOKENS:])
+
+    @property
+    def arrays(self) -> LogprobArrays:
+        if len(self._parts) > 1:
+            self._parts = [concatenate(self._parts)]
+        return self._parts[0]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    @overload
+    def __getitem__(self, index: int) -> Mapping[int, Logprob] | None: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> Mapping[int, Logprob] | Self | None:
+        arrays = self.arrays
+        if isinstance(index, slice):
+            return type(self)([arrays[index]], self._token_bytes, self._tokens_before(index.indices(len(arrays))[0]))
+        row = range(len(arrays))[index]
+        return _Position(arrays, row, self._decoder(row)) if arrays.ranks[row] else None
+
+    def _tokens_before(self, row: int) -> list[int]:
+        return [*self._context, *self.arrays.token_ids[max(0, row - CONTEXT_TOKENS) : row].tolist()][-CONTEXT_TOKENS:]
+
+    def _decoder(self, row: int) -> Callable[[int], str | None]:
+        """A token that ends inside a character leaves it out; the one that completes it has it whole."""
+        token_bytes = self._token_bytes
+        if token_bytes is None:
+            return lambda token: None
+        before = b"".join(map(token_bytes, self._tokens_before(row)))
+        pending = before[codecs.utf_8_decode(before, "replace", False)[1] :]
+        return lambda token: codecs.utf_8_decode(pending + token_bytes(token), "replace", False)[0]
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Logprobs):
+            return self.arrays == other.arrays
+        return isinstance(other, list) and list(self) == other
+
+    def __add__(self, other: Sequence[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Any]) -> list[Any]:
+        return [*other, *self]
+
+    def __repr__(self) -> str:
+        shown = [repr(position) for position in self[:3]] + [f"... {len(self) - 3} more"] * (len(self) > 3)
+        return f"[{', '.join(shown)}]"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Takes along the bytes of the tokens that appear, not the tokenizer."""
+        arrays, token_bytes = self.arrays, self._token_bytes
+        if token_bytes is not None:
+            ids = {*self._context, *arrays.token_ids.tolist(), *arrays.top_ids[arrays.ranks > 0].ravel().tolist()}
+            wanted = ids if arrays.full is None else range(arrays.full.shape[1])
+            token_bytes = {token: token_bytes(token) for token in wanted}.__getitem__
+        return type(self), ([arrays], token_bytes, self._context)
+
+
+class FlatLogprobs(Logprobs):
+    """`Logprobs`, with every position's entries end to end in plain lists as well."""
+
+    @cached_property
+    def _flat(self) -> list[Mapping[int, Logprob]]:
+        return [dict(position.items()) if position else {} for position in self]
+
+    @cached_property
+    def end_indices(self) -> list[int]:
+        return np.cumsum([len(position) for position in self._flat], dtype=int).tolist()  # type: ignore[no-any-return]
+
+    @cached_property
+    def start_indices(self) -> list[int]:
+        return [0, *self.end_indices][:-1]
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        return [token for position in self._flat for token in position]
+
+    @cached_property
+    def logprobs(self) -> list[float]:
+        return [entry.logprob for position in self._flat for entry in position.values()]
+
+    @cached_property
+    def ranks(self) -> list[int | None]:
+        return [entry.rank for position in self._flat for entry in position.values()]
+
+    @cached_property
+    def decoded_tokens(self) -> list[str | None]:
+        return [entry.decoded_token for position in self._flat for entry in position.values()]

@@ -1,0 +1,82 @@
+"""The likelihood of given text. Tokens and windows are cut as lm-evaluation-harness cuts them."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from oddsmith import _checks as check
+from oddsmith.errors import GenerationError, InvalidRequestError
+from oddsmith.outputs import LoglikelihoodOutput, PerplexityOutput, RequestOutput
+from oddsmith.sampling_params import SamplingParams
+from oddsmith.text.tokenizer import Tokenizer
+
+
+class Window(NamedTuple):
+    token_ids: list[int]
+    context_length: int
+    """The tokens after these are scored."""
+
+    @property
+    def params(self) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=0,
+            prompt_logprobs=0,
+            prompt_logprob_start=self.context_length - 1,
+            logprobs_mode="raw_logprobs",
+            detokenize=False,
+        )
+
+    def read(self, output: RequestOutput) -> LoglikelihoodOutput:
+        if output.error or output.prompt_logprobs is None:
+            raise GenerationError(f"Scoring failed. {output.error}")
+        scores = output.prompt_logprobs.arrays[self.context_length :]
+        logprobs = scores.chosen.tolist()
+        return LoglikelihoodOutput(
+            math.fsum(logprobs), bool((scores.ranks == 1).all()), scores.token_ids.tolist(), logprobs
+        )
+
+
+def _after_start(tokenizer: Tokenizer, name: str, text: object) -> list[int]:
+    """A text's ids behind one BOS (else EOS), so that its first token has something to follow."""
+    ids = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else check.token_ids(name, text)
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if start is None:
+        raise InvalidRequestError("The tokenizer has no BOS or EOS token to start from. Score with a context.", name)
+    return ids if ids[:1] == [start] else [start, *ids]
+
+
+def pair_window(tokenizer: Tokenizer, pair: object) -> Window:
+    """For a context and a continuation, each of them text or token ids."""
+    parts = check.items("requests", pair)
+    if len(parts) != 2:
+        check.refuse("requests", pair, "(context, continuation) pairs")
+    context, continuation = parts
+    if isinstance(context, str) and isinstance(continuation, str):
+        # A space belongs to the word after it, and a word is tokenised as it is in the whole text.
+        context_ids = tokenizer.encode(context.rstrip()) if context.strip() else []
+        if not context_ids:
+            return Window(_after_start(tokenizer, "continuation", context + continuation), 1)
+        return Window(context_ids + tokenizer.encode(context + continuation)[len(context_ids) :], len(context_ids))
+    context_ids = tokenizer.encode(context) if isinstance(context, str) else check.token_ids("context", context)
+    if not context_ids:
+        return Window(_after_start(tokenizer, "continuation", continuation), 1)
+    if isinstance(continuation, str):
+        continuation = tokenizer.encode(continuation, add_special_tokens=False)
+    return Window(context_ids + check.token_ids("continuation", continuation), len(context_ids))
+
+
+def rolling_windows(tokenizer: Tokenizer, text: object, length: int, stride: int) -> Iterator[Window]:
+    """Scores each token once. After the first, a window of `length` tokens scores its last `stride`."""
+    ids = _after_start(tokenizer, "texts", text)
+    if len(ids) < 2:
+        check.refuse("texts", text, "texts of at least one token")
+    ends = [*range(min(length, len(ids)), len(ids), stride), len(ids)]
+    for scored, end in itertools.pairwise([1, *ends]):
+        start = max(0, end - length)
+        yield Window(ids[start:end], scored - start)
+
+
+def join_windows(parts: list[LoglikelihoodOutput]) -> PerplexityOutput:
+    logprobs = [logprob for part in parts for logprob in part.token_logprobs]
+    return PerplexityOutput(math.fsum(logprobs), [token for part in parts for token in part.token_ids], logprobs)

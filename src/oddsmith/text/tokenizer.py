@@ -1,0 +1,130 @@
+"""A model's tokenizer.json, with the bytes of each token."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from oddsmith import _checks as check
+from oddsmith.errors import ModelLoadError, first_line
+from oddsmith.text.chat import render_chat
+
+_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level tokenizers write a printable byte as itself, and number the others from U+0100."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Has the methods of a Transformers tokenizer that vLLM scripts commonly call."""
+
+    def __init__(self, file: Path, config: Mapping[str, Any], chat_template: str | Mapping[str, str] | None) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # The library raises plain Exception.
+            raise ModelLoadError(f"{file} is not a tokenizer ({first_line(error)}). Download it again.") from error
+        # The file can ask for both, and they would change a prompt unseen.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.chat_template = chat_template
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        named = {name: config.get(name) for name in _SPECIAL_NAMES}
+        named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+        self._named = {name: token for name, token in named.items() if isinstance(token, str)}
+        self.bos_token, self.bos_token_id = self._named_token("bos_token", config)
+        self.eos_token, self.eos_token_id = self._named_token("eos_token", config)
+        self.pad_token, self.pad_token_id = self._named_token("pad_token", config)
+        decoder = self._tokenizer.decoder
+        settings = json.loads(decoder.__getstate__()) if decoder else {}
+        self._decoders = {step.get("type") for step in settings.get("decoders", [settings])}
+        self._bytes: dict[int, bytes] = {}
+
+    def _named_token(self, name: str, config: Mapping[str, Any]) -> tuple[str | None, int | None]:
+        """GPT-2, for one, gives only an id, in the model's own config."""
+        token_id = config.get(f"{name}_id")
+        if name not in self._named and isinstance(token_id, int) and 0 <= token_id <= check.INT32_MAX:
+            self._named[name] = self._tokenizer.id_to_token(token_id) or ""
+        token = self._named.get(name) or None
+        return token, self._tokenizer.token_to_id(token) if token else None
+
+    def __len__(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch method is the one that lets other threads run.
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [check.text("prompt", text)], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Sequence[int] | int, skip_special_tokens: bool = False) -> str:
+        ids = check.token_ids("token_ids", token_ids if hasattr(token_ids, "__len__") else [token_ids])
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
+        find = self._tokenizer.token_to_id
+        return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
+
+    def convert_ids_to_tokens(self, ids: int | Sequence[int]) -> Any:
+        find = self._tokenizer.id_to_token
+        return [find(token) for token in ids] if hasattr(ids, "__iter__") else find(ids)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    def apply_chat_template(
+        self, conversation: Sequence[Mapping[str, Any]], *, tokenize: bool = True, **options: Any
+    ) -> Any:
+        """The conversation as token ids, or as text. Other keywords are variables of the template."""
+        template = options.pop("chat_template", None) or self.chat_template
+        text = render_chat(template, conversation, {**self._named, **options})
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which need not be whole characters. Empty for an unknown id."""
+        found = self._bytes.get(token)
+        if found is None:
+            found = self._bytes[token] = self._find_bytes(token)
+        return found
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece: str | None = self._tokenizer.id_to_token(token)
+        if piece is None:
+            return b""
+        if token in self._special_ids:
+            return piece.encode()
+        if "ByteLevel" in self._decoders:
+            is_bytes = token not in self._added and all(character in _BYTE_OF_CHARACTER for character in piece)
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece)) if is_bytes else piece.encode()
+        if "ByteFallback" in self._decoders and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        # Decoders drop the space before the first token, so this one goes second.
+        decoder = self._tokenizer.decoder
+        return str(decoder.decode(["a", piece])[1:] if decoder else f" {piece}").encode()
+
+    def visible_bytes(self, token: int) -> bytes:
+        return b"" if token in self._special_ids else self.token_bytes(token)
+
+    def unknown_ids(self, vocab_size: int) -> list[int]:
+        """The rows of an output layer that stand for no token."""
+        find = self._tokenizer.id_to_token
+        return [token for token in range(vocab_size) if find(token) is None]
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
