@@ -15,9 +15,9 @@ find_package(Threads REQUIRED)
 # copy of an inline function and hand it to the baseline code.
 function(add_kernels isa)
   set(target _kernels_${isa})
-  nanobind_add_module(${target} NOMINSIZE
-    csrc/attention.cpp csrc/bindings.cpp csrc/linear.cpp csrc/norm.cpp csrc/thread_pool.cpp
-    csrc/vocabulary.cpp)
+  nanobind_add_module(${target} NOMINSIZE NOSTRIP
+    csrc/attention.cpp csrc/bindings.cpp csrc/linear.cpp csrc/memory.cpp csrc/norm.cpp
+    csrc/thread_pool.cpp csrc/vocabulary.cpp)
   target_compile_definitions(${target} PRIVATE ODDSMITH_MODULE=${target})
   # Left free to fuse multiplies and adds, the compiler would round a loop's body and its tail differently.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})

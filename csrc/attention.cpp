@@ -11,6 +11,8 @@ struct AttentionPlan::Pages {
   float* base;
   Index block_stride, page;
   const Index* blocks;
+  Index length;
+  const Pages* next;  // What this thread will probably attend to after these.
 
   float* keys(Index position) const { return base + blocks[position / kBlockSize] * block_stride; }
   float* values(Index position) const { return keys(position) + page; }
@@ -71,10 +73,14 @@ void mix_tile(const float* weights, Index stride, const Pages& pages, Index posi
   while (position < stop) {
     const float* values = pages.values(position) + position % kBlockSize * padded_dim + d;
     Index block_end = std::min(stop, round_up(position + 1, kBlockSize));
+    // Just as the scores fetched these values, the values fetch the next task's keys.
+    const Index to_next_keys =
+        pages.next->keys(std::min(position, pages.next->length - 1)) - pages.values(position);
     for (; position < block_end; position++, values += padded_dim) {
       ODDSMITH_UNROLL
       for (int v = 0; v < Vectors; v++) {
         Floats value = load(values + v * kLanes);
+        if (v * kLanes % 16 == 0) __builtin_prefetch(values + v * kLanes + to_next_keys, 0, 2);
         ODDSMITH_UNROLL
         for (int r = 0; r < Rows; r++) {
           sums[r][v] = multiply_add(broadcast(weights[r * stride + position]), value, sums[r][v]);
@@ -206,13 +212,17 @@ void AttentionPlan::attend(const Chunk& chunk, Index kv_head, const float* qkv, 
 void AttentionPlan::run(ThreadPool& pool, const float* qkv, float* layer, Index block_stride,
                         float* out) const {
   // Head by head, so that a thread meets the pages that sequences share while they are in its cache.
+  const Index chunks = chunks_.size(), tasks = chunks * heads_.kv_heads, page = heads_.page();
+  auto pages_of = [&](Index task, const Pages* next) {
+    const Chunk& chunk = chunks_[task % chunks];
+    const Index* blocks = spans_[chunk.span].blocks.data();
+    return Pages{layer + task / chunks * 2 * page, block_stride, page, blocks,
+                 chunk.start + chunk.count,        next};
+  };
   auto for_each_chunk = [&](auto body) {
-    Index chunks = chunks_.size();
-    pool.run(chunks * heads_.kv_heads, [&](Index task) {
-      const Chunk& chunk = chunks_[task % chunks];
-      Index kv_head = task / chunks, page = heads_.page();
-      body(chunk, kv_head,
-           Pages{layer + kv_head * 2 * page, block_stride, page, spans_[chunk.span].blocks.data()});
+    pool.run(tasks, [&](Index task) {
+      Pages next = pages_of(std::min(task + 1, tasks - 1), nullptr);
+      body(chunks_[task % chunks], task / chunks, pages_of(task, &next));
     });
   };
   // A chunk reads what earlier chunks of its span write. Where there are none, one pass does both.

@@ -15,6 +15,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "memory.h"
 #include "norm.h"
 #include "vocabulary.h"
 
@@ -42,13 +43,10 @@ Index extent(const AnyArray& array, int axis) {
   return array.shape(axis);
 }
 
-// Aligned to a cache line, which NumPy's own arrays are not.
 template <class Item, class... Extents>
 Array<Item, sizeof...(Extents)> new_array(Extents... extents) {
-  constexpr std::align_val_t kAlignment{kCacheLine};
-  void* data = operator new((sizeof(Item) * ... * extents), kAlignment);
-  nb::capsule owner(data, [](void* memory) noexcept { operator delete(memory, kAlignment); });
-  return {data, {size_t(extents)...}, owner};
+  void* data = take_buffer((sizeof(Item) * ... * extents));
+  return {data, {size_t(extents)...}, nb::capsule(data, return_buffer)};
 }
 
 template <class Body>
@@ -60,6 +58,10 @@ void without_gil(Body body) {
 const float* checked_bias(const Bias& bias, Index size) {
   require(!bias || extent(*bias, 0) == size, "the bias has the wrong length");
   return bias ? bias->data() : nullptr;
+}
+
+void touch_memory(ThreadPool& pool, const Array<uint8_t, 1>& memory) {
+  without_gil([&] { touch(pool, reinterpret_cast<char*>(memory.data()), extent(memory, 0)); });
 }
 
 struct PackedMatrix {
@@ -261,6 +263,7 @@ void define(nb::module_& module) {
              require(within(threads, 1, 1024), "the thread count is out of range");
              new (self) ThreadPool(threads);
            })
+      .def("touch", touch_memory, "memory"_a.noconvert())
       .def("pack", pack_rows)
       .def("embed", embed)
       .def("linear", linear, "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a)

@@ -7,9 +7,9 @@ namespace {
 
 // Sixteen sums keep two multiply-add units busy, and the row pointers still fit in registers.
 constexpr int kTileRows = std::min(8, kAccumulators / 2);
-// A sum can take one product every four cycles. For a lone row to keep up with memory, a tile has
-// to read a whole cache line in that time: from several panels, where vectors are narrow.
-constexpr int kTilePanels = 16 / kLanes;
+// A sum takes one product every four cycles. With narrow vectors, a lone row keeps up with memory
+// only by working on several panels at once; with wide ones, a single stream measured faster.
+constexpr int kTilePanels = kLanes < 8 ? 4 : 1;
 // Bytes on their way from memory at any time; fewer left it idle in measurements.
 constexpr Index kBytesInFlight = 8192;
 // Half of a small L2 cache.
@@ -98,11 +98,10 @@ __attribute__((noinline)) void tile(const Matrix& matrix, const Product& product
   Floats low[Panels][Rows] = {}, high[Panels][Rows] = {};
   for (const float* end = x + inputs; x < end; x++, weights += kStepBytes, ahead.from += ahead.step) {
     ODDSMITH_UNROLL
+    for (int line = 0; line < Panels * kStepBytes; line += kCacheLine)
+      __builtin_prefetch(ahead.from + line, 0, 2);
+    ODDSMITH_UNROLL
     for (int p = 0; p < Panels; p++) {
-      ODDSMITH_UNROLL
-      for (int line = 0; line < kStepBytes; line += kCacheLine) {
-        __builtin_prefetch(ahead.from + p * panel_bytes + line, 0, 2);
-      }
       Pair w = Format::widen(weights + p * panel_bytes);
       ODDSMITH_UNROLL
       for (int r = 0; r < Rows; r++) {
@@ -142,8 +141,9 @@ void multiply_few_rows(ThreadPool& pool, const Matrix& matrix, const Product& pr
   Index tasks = std::min(panels, round_up(ceil_div(panels, streams), pool.threads()));
   pool.run(tasks, [&](Index task) {
     Index first = cut(panels, tasks, task), count = cut(panels, tasks, task + 1) - first;
-    Lookahead ahead{matrix.data + first * matrix.panel_bytes() + kBytesInFlight / count,
-                    kPanelWidth * matrix.item_bytes()};
+    Index distance = count > 1 ? count * matrix.panel_bytes() : kBytesInFlight;
+    Lookahead ahead{matrix.data + first * matrix.panel_bytes() + distance,
+                    count * kPanelWidth * matrix.item_bytes()};
     any_tile<Format>(matrix, product, 0, product.rows, first, count, ahead);
   });
 }
@@ -175,7 +175,7 @@ void pack(ThreadPool& pool, const Matrix& matrix, Index first, Index count, cons
   with_format(matrix.type, [&](auto format) {
     using Item = typename decltype(format)::Item;
     // Both sides of a transposed patch this size stay in the L1 cache.
-    constexpr Index kPatchRows = 64, kPatchInputs = 64;
+    constexpr Index kPatchRows = 64, kPatchInputs = 64, kSize = sizeof(Item);
     pool.run(ceil_div(count, kPatchRows), [&](Index task) {
       for (Index start = 0; start < matrix.inputs; start += kPatchInputs) {
         Index stop = std::min(start + kPatchInputs, matrix.inputs);
@@ -183,8 +183,10 @@ void pack(ThreadPool& pool, const Matrix& matrix, Index first, Index count, cons
           Place place = place_of(matrix, first + r);
           Item* to = reinterpret_cast<Item*>(matrix.data + place.panel * matrix.panel_bytes()) +
                      format.offset(place.half, place.lane);
-          const Item* from = static_cast<const Item*>(source) + r * row_stride;
-          for (Index i = start; i < stop; i++) to[i * kPanelWidth] = from[i * input_stride];
+          // A checkpoint need not align its tensors.
+          const char* from = static_cast<const char*>(source) + r * row_stride * kSize;
+          for (Index i = start; i < stop; i++)
+            to[i * kPanelWidth] = load<Item>(from + i * input_stride * kSize);
         }
       }
     });

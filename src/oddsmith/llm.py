@@ -1,10 +1,8 @@
 """The offline front door, with vLLM's signatures."""
 
-import dataclasses
 import itertools
 import numbers
 import threading
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +14,7 @@ from oddsmith import scoring
 from oddsmith.decoding.continuation import RequestSpec
 from oddsmith.engine.llm_engine import LLMEngine
 from oddsmith.engine.prompts import CHAT_TOKENIZATION, Prompt
-from oddsmith.errors import GenerationError, InvalidRequestError
+from oddsmith.errors import InvalidRequestError
 from oddsmith.outputs import BeamSearchOutput, BeamSearchSequence, LoglikelihoodOutput, PerplexityOutput, RequestOutput
 from oddsmith.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from oddsmith.text.chat import read_template

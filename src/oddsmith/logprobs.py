@@ -1,6 +1,9 @@
 """Per-token probabilities: NumPy arrays, and vLLM's list of mappings as a lazy view on them."""
 
+import bisect
 import codecs
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,31 +113,39 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
         self, parts: Sequence[LogprobArrays], token_bytes: Callable[[int], bytes] | None, context: Sequence[int] = ()
     ) -> None:
         self._parts = list(parts)
+        self._ends = list(itertools.accumulate(map(len, parts)))
         self._token_bytes = token_bytes
         self._context = list(context[-CONTEXT_TOKENS:])
 
     @property
     def arrays(self) -> LogprobArrays:
         if len(self._parts) > 1:
-            self._parts = [concatenate(self._parts)]
+            self._parts, self._ends = [concatenate(self._parts)], self._ends[-1:]
         return self._parts[0]
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return self._ends[-1]
 
     @overload
     def __getitem__(self, index: int) -> Mapping[int, Logprob] | None: ...
     @overload
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Mapping[int, Logprob] | Self | None:
-        arrays = self.arrays
         if isinstance(index, slice):
-            return type(self)([arrays[index]], self._token_bytes, self._tokens_before(index.indices(len(arrays))[0]))
-        row = range(len(arrays))[index]
-        return _Position(arrays, row, self._decoder(row)) if arrays.ranks[row] else None
+            return type(self)([self.arrays[index]], self._token_bytes, self._tokens_before(index.indices(len(self))[0]))
+        # From the parts, because joining whole vocabularies would double their memory.
+        position = range(len(self))[index]
+        at = bisect.bisect_right(self._ends, position)
+        part, row = self._parts[at], position - self._ends[at] + len(self._parts[at])
+        return _Position(part, row, self._decoder(position)) if part.ranks[row] else None
 
-    def _tokens_before(self, row: int) -> list[int]:
-        return [*self._context, *self.arrays.token_ids[max(0, row - CONTEXT_TOKENS) : row].tolist()][-CONTEXT_TOKENS:]
+    @cached_property
+    def _tokens(self) -> list[int]:
+        return [*self._context, *(token for part in self._parts for token in part.token_ids.tolist())]
+
+    def _tokens_before(self, position: int) -> list[int]:
+        end = len(self._context) + position
+        return self._tokens[max(0, end - CONTEXT_TOKENS) : end]
 
     def _decoder(self, row: int) -> Callable[[int], str | None]:
         """A token that ends inside a character leaves it out; the one that completes it has it whole."""
@@ -157,7 +168,9 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
         return [*other, *self]
 
     def __repr__(self) -> str:
-        shown = [repr(position) for position in self[:3]] + [f"... {len(self) - 3} more"] * (len(self) > 3)
+        shown = [repr(position) for position in itertools.islice(self, 3)] + [f"... {len(self) - 3} more"] * (
+            len(self) > 3
+        )
         return f"[{', '.join(shown)}]"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -200,3 +213,15 @@ class FlatLogprobs(Logprobs):
     @cached_property
     def decoded_tokens(self) -> list[str | None]:
         return [entry.decoded_token for position in self._flat for entry in position.values()]
+
+
+def json_safe(value: float) -> float:
+    """JSON has no infinity. OpenAI writes -9999.0 for a token that cannot be drawn."""
+    return value if math.isfinite(value) else -9999.0
+
+
+def positions_as_json(logprobs: Logprobs) -> list[dict[str, Any] | None]:
+    def entries(position: Mapping[int, Logprob]) -> dict[str, Any]:
+        return {str(token): {**vars(entry), "logprob": json_safe(entry.logprob)} for token, entry in position.items()}
+
+    return [None if position is None else entries(position) for position in logprobs]

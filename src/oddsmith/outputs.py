@@ -94,34 +94,30 @@ class BeamSearchOutput:
     """Best first."""
 
 
-@dataclass
-class LoglikelihoodOutput:
-    """How likely a continuation is, given its context."""
-
-    logprob: float
-    is_greedy: bool
-    """Whether each of its tokens was the single most likely one."""
-    token_ids: list[int]
-    token_logprobs: list[float]
-
-
-@dataclass
+@dataclass(repr=False)
 class PerplexityOutput:
+    """How likely a text is."""
+
     logprob: float
     token_ids: list[int]
     token_logprobs: list[float]
 
     @property
     def perplexity(self) -> float:
-        # Beyond e^709, a float is infinite.
-        mean_surprise = -self.logprob / len(self.token_ids)
-        return math.exp(mean_surprise) if mean_surprise < 709 else math.inf
-
-    def __float__(self) -> float:
-        return self.perplexity
+        mean_surprise = -self.logprob / max(1, len(self.token_ids))
+        return math.exp(mean_surprise) if mean_surprise < 709 else math.inf  # e^710 is too large for a float.
 
     def __repr__(self) -> str:
-        return f"PerplexityOutput(perplexity={self.perplexity:.6g}, logprob={self.logprob:.6g}, {len(self.token_ids)} tokens)"
+        tokens = len(self.token_ids)
+        return f"PerplexityOutput(perplexity={self.perplexity:.6g}, logprob={self.logprob:.6g}, {tokens} tokens)"
+
+
+@dataclass
+class LoglikelihoodOutput(PerplexityOutput):
+    """How likely a continuation is, given its context."""
+
+    is_greedy: bool
+    """Whether each of its tokens was the single most likely one."""
 
 
 @dataclass

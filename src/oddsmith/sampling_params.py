@@ -129,7 +129,7 @@ class SamplingParams:
     n: int = 1
     _: dataclasses.KW_ONLY
     best_of: int | None = None
-    max_tokens: int | None = _Default(16)  # noqa: RUF009
+    max_tokens: int | None = _Default(16)
     min_tokens: int = 0
 
     temperature: float = 1.0
@@ -301,8 +301,8 @@ class BeamSearchParams:
 def takes_prompt(processor: LogitsProcessor) -> bool:
     """Whether a logits processor is the kind with three arguments."""
     try:
-        signature = inspect.signature(processor)
-    except (TypeError, ValueError):
+        signature = inspect.signature(processor) if callable(processor) else inspect.Signature()
+    except ValueError:  # A built-in need not have one.
         signature = inspect.Signature()
     for count in (2, 3):
         try:

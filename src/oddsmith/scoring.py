@@ -33,7 +33,7 @@ class Window(NamedTuple):
         scores = output.prompt_logprobs.arrays[self.context_length :]
         logprobs = scores.chosen.tolist()
         return LoglikelihoodOutput(
-            math.fsum(logprobs), bool((scores.ranks == 1).all()), scores.token_ids.tolist(), logprobs
+            math.fsum(logprobs), scores.token_ids.tolist(), logprobs, bool((scores.ranks == 1).all())
         )
 
 

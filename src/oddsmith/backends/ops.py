@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import numpy.typing as npt
 
 from oddsmith.logprobs import Floats
@@ -11,6 +12,14 @@ from oddsmith.logprobs import Floats
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 Tensor = Any
 """Float32, with a row for each token."""
+BFLOAT16 = np.dtype(np.uint16)
+"""NumPy has no such type, so weights of it travel as their bits. (ml_dtypes takes a second to import.)"""
+
+
+def widen(weights: npt.NDArray[Any]) -> Floats:
+    if weights.dtype == BFLOAT16:
+        return (weights.astype(np.uint32) << 16).view(np.float32)
+    return weights.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,8 @@ class Ops(Protocol):
 
     def new_cache(self, shape: AttentionShape, layers: int, blocks: int) -> Any: ...
 
-    def copy_block(self, cache: Any, source: int, target: int) -> None: ...
+    def prepare_cache(self, cache: Any, blocks: int, copies: Sequence[tuple[int, int]]) -> None:
+        """Before a step that uses ids below `blocks`: copies each (source, target) block, in order."""
 
     def plan_attention(self, shape: AttentionShape, spans: Sequence[Span]) -> Any:
         """What all layers of a step share."""

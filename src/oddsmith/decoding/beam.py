@@ -1,12 +1,12 @@
 """Beam search. A round ends when every live beam has made its offer, which may take several steps."""
 
 import itertools
-import os.path
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from oddsmith._sequences import shared_length
 from oddsmith.backends.native.vocabulary import Vocabulary
 from oddsmith.decoding.continuation import Continuation, RequestSpec
 from oddsmith.decoding.report import NOT_FINITE, as_logprobs
@@ -66,7 +66,7 @@ class BeamSearch(Search):
         live: dict[Continuation, float] = {}
 
         def extend(candidate: int) -> Continuation:
-            offer = offers[parents[candidate]]
+            offer: _Offer = offers[parents[candidate]]
             beam = offer.row.continuation.fork()
             beam.append(int(tokens[candidate]))
             beam.cumulative_logprob += float(offer.raw_logprobs[columns[candidate]])
@@ -121,8 +121,8 @@ class BeamSearch(Search):
         if self.finished and not self.error:
             return [Settled.of(beam, score) for score, beam in self._best]
         beams = [*self._live, *(beam for _, beam in self._best)]
-        tokens = len(os.path.commonprefix([beam.token_ids for beam in beams]))
+        tokens = shared_length(min(beam.token_ids for beam in beams), max(beam.token_ids for beam in beams))
         characters = min(beams[0].text_ends[tokens - 1], *(beam.settled_length() for beam in beams)) if tokens else 0
-        # Rules can drop beams, so an output is begun only if it is sure to exist.
-        sure = max(1, len(self._best)) if self.spec.rules else len(beams)
+        # Masks can drop beams, and an output is begun only if it is sure to exist.
+        sure = max(1, len(self._best)) if self.spec.can_ban_all else len(beams)
         return [Settled(beams[0], tokens, characters, finished=False)] * min(sure, self.spec.params.n)

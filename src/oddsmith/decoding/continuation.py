@@ -32,6 +32,8 @@ class RequestSpec:
     rules: list[Rule]
     grammar: Matcher | None
     can_raise_logits: bool
+    can_ban_all: bool
+    """Whether the rules might leave a continuation with no token."""
     report: Report | None
     prompt_report: Report | None
 

@@ -63,6 +63,7 @@ class Admission:
         text_bytes = setup.tokenizer.visible_bytes if params.skip_special_tokens else setup.tokenizer.token_bytes
         rules = self._rule_book.rules(params, ids, text_bytes)
         processors = [*self._plugins.for_request(params), *(params.logits_processors or ())]
+        masks = [name for name in _MASKS if getattr(params, name)]
         spec = RequestSpec(
             prompt=text,
             prompt_ids=ids,
@@ -75,12 +76,13 @@ class Admission:
             rules=[*rules, *map(processor_rule, processors)],
             grammar=self._grammars.compile(constraint, constraint_name) if constraint else None,
             can_raise_logits=bool(processors) or can_raise_logits(params),
+            can_ban_all=bool(processors or masks),
             report=report,
             prompt_report=prompt_report,
         )
         self._check_result_size(_result_size(spec))
         self._check_beams(spec)
-        self._check_first_token(spec, rules)
+        self._check_first_token(spec, rules, masks)
         return spec
 
     def admit_all(
@@ -113,8 +115,8 @@ class Admission:
                     "Raise the engine's max_logprobs; -1 lifts the limit.",
                     name,
                 )
-            extent = {"full_width": size} if count == -1 else {"top": min(count, size)}
-            return Report(as_logits=kind == "logits", entropy=params.entropy, **extent, **fields)
+            top, full_width = (0, size) if count == -1 else (min(count, size), 0)
+            return Report(top, full_width=full_width, as_logits=kind == "logits", entropy=params.entropy, **fields)
 
         count, ids = params.logprobs, tuple(params.logprob_token_ids or ())
         if ids or (params.entropy and count is None and params.prompt_logprobs is None):
@@ -150,8 +152,7 @@ class Admission:
                 name,
             )
 
-    def _check_first_token(self, spec: RequestSpec, rules: list[Rule]) -> None:
-        masks = [name for name in _MASKS if getattr(spec.params, name)]
+    def _check_first_token(self, spec: RequestSpec, rules: list[Rule], masks: list[str]) -> None:
         if masks and spec.max_tokens:
             logits = np.zeros(self._vocab_size, np.float32)
             apply_rules(rules, logits, Continuation(spec))

@@ -11,6 +11,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from oddsmith._sequences import shared_length
+
 
 @dataclass(eq=False, slots=True)
 class Block:
@@ -28,14 +30,6 @@ class Block:
 
 def root_key(salt: str | None) -> bytes:
     return b"unsalted" if salt is None else hashlib.sha256(salt.encode()).digest()
-
-
-def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return (
-        len(a)
-        if a == b
-        else next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-    )
 
 
 class BlockPool:
@@ -102,7 +96,7 @@ class BlockPool:
         while siblings := self._by_prefix.get(prefix):
             wanted = tuple(tokens[length : length + self.block_size])
             at = bisect.bisect_left(siblings, (wanted,))
-            shared, best = max((_shared_length(wanted, held), id) for held, id in siblings[max(0, at - 1) : at + 1])
+            shared, best = max((shared_length(wanted, held), id) for held, id in siblings[max(0, at - 1) : at + 1])
             if shared:
                 blocks.append(self._blocks[best])
                 length += shared

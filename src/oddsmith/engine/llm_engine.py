@@ -106,7 +106,7 @@ class LLMEngine:
         """Computes one batch, and returns the outputs that it brought about."""
         with self._changing():
             plan = self._scheduler.schedule()
-            self._runner.run(plan)
+            self._runner.run(plan, self._scheduler.pool.touched)
             self._scheduler.commit(plan)
             furthest = self._note_progress(plan)
             score_prompts(self._runner, self._setup.vocabulary, furthest)

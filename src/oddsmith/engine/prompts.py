@@ -49,7 +49,7 @@ class PromptReader:
 
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        fields = {key: value for key, value in prompt.items() if value is not None}
+        fields: dict[str, Any] = {key: value for key, value in prompt.items() if value is not None}
         if fields.keys() - TokensPrompt.__annotations__ or not fields.keys() & {"prompt", "prompt_token_ids"}:
             check.refuse("prompt", fields, "text, token ids, or a dict of prompt or prompt_token_ids, and cache_salt")
         text, salt = (check.text(key, fields[key]) if key in fields else None for key in ("prompt", "cache_salt"))

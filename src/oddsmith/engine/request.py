@@ -114,6 +114,6 @@ class Request:
 
     def _view(self, parts: Sequence[LogprobArrays], context: Sequence[int]) -> Logprobs:
         view = (FlatLogprobs if self.spec.params.flat_logprobs else Logprobs)(parts, self._token_bytes, context)
-        if self.search.finished:
-            _ = view.arrays  # Joins the rows now, which lets go of the batches that they are slices of.
+        if self.search.finished and parts[0].full is None:
+            _ = view.arrays  # Small rows cost less joined than as slices of their batches.
         return view

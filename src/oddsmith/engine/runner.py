@@ -53,10 +53,10 @@ class Runner:
         size = self._block_size
         return [blocks[position // size].id * size + position % size for position in range(start, end)]
 
-    def run(self, plan: Plan) -> None:
+    def run(self, plan: Plan, touched_blocks: int) -> None:
         size = self._block_size
+        self._ops.prepare_cache(self._cache, touched_blocks, plan.copies)
         for source, target in plan.copies:
-            self._ops.copy_block(self._cache, source, target)
             for store in (self._hidden, self.scores):
                 store[target * size : (target + 1) * size] = store[source * size : (source + 1) * size]
         token_ids, slots, spans = [], [], []

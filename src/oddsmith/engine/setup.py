@@ -35,7 +35,7 @@ class Setup:
         self.args = args = dataclasses.replace(args)
         self.kernels = Kernels(args.num_threads)
         self.ops, self.vocabulary = NativeOps(self.kernels), Vocabulary(self.kernels)
-        download_dir = args.download_dir and str(args.download_dir)
+        download_dir = str(args.download_dir) if args.download_dir else None
         self.files = ModelFiles(str(args.model), args.revision, download_dir)
         config = {**read_json(self.files.required("config.json")), **(args.hf_overrides or {})}
         self.model = describe(ModelConfig(config))

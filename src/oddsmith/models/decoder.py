@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddsmith.backends.ops import Activation, Ops, Span
+from oddsmith.backends.ops import Activation, Ops, Span, widen
 from oddsmith.logprobs import Floats
 from oddsmith.models.architecture import Architecture, Projection
 from oddsmith.models.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ class Decoder:
         self._ops, self._model = ops, model
 
         def vector(name: str, size: int) -> Floats:
-            return checkpoint.take(name, size).astype(np.float32)
+            return widen(checkpoint.take(name, size))
 
         def norm(name: str) -> Any:
             bias = vector(f"{name}.bias", model.hidden_size) if model.layer_norm else None
@@ -86,7 +86,7 @@ def _load_vocabulary(ops: Ops, model: Architecture, checkpoint: Checkpoint) -> t
         names = [name for name in names if name in checkpoint] or names
     tables = [checkpoint.take(name, model.vocab_size, model.hidden_size) for name in names]
     embedding = ops.load_linear(tables[:1], None)
-    if len(tables) == 1 or (model.tied and np.array_equal(*tables)):
+    if len(tables) == 1 or (model.tied and np.array_equal(tables[0], tables[1])):
         return embedding, embedding
     del tables[0]
     return embedding, ops.load_linear(tables, None)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from oddsmith import _checks as check
+from oddsmith._files import read_text
 from oddsmith.errors import InvalidRequestError, first_line
 
 if TYPE_CHECKING:
@@ -19,12 +20,9 @@ if TYPE_CHECKING:
 def read_template(template: object) -> str:
     """A template given as its text or as the path of a file."""
     source = check.text("chat_template", os.fspath(template) if isinstance(template, os.PathLike) else template)
-    if "{" in source and not os.path.isfile(source):
-        return source
-    try:
-        return Path(source).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError):
-        check.refuse("chat_template", source, "a Jinja template, or the path of a UTF-8 file that holds one")
+    if os.path.isfile(source):
+        return read_text(Path(source))
+    return source if "{" in source else check.refuse("chat_template", source, "a Jinja template, or a file with one")
 
 
 def render_chat(template: str | Mapping[str, str] | None, conversation: object, variables: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from oddsmith import _checks as check
+from oddsmith._files import read_text
 from oddsmith.errors import ModelLoadError, first_line
 from oddsmith.text.chat import render_chat
 
@@ -31,7 +32,7 @@ class Tokenizer:
 
     def __init__(self, file: Path, config: Mapping[str, Any], chat_template: str | Mapping[str, str] | None) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+            self._tokenizer = tokenizers.Tokenizer.from_str(read_text(file))
         except Exception as error:  # The library raises plain Exception.
             raise ModelLoadError(f"{file} is not a tokenizer ({first_line(error)}). Download it again.") from error
         # The file can ask for both, and they would change a prompt unseen.

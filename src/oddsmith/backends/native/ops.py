@@ -8,11 +8,12 @@ import numpy.typing as npt
 
 from oddsmith._machine import reserve
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.backends.ops import Activation, AttentionShape, Span
+from oddsmith.backends.ops import BFLOAT16, Activation, AttentionShape, Span, widen
 from oddsmith.logprobs import Floats
 
 # Matrices lie end to end in regions of at least this size, so that small ones share huge pages.
-_REGION_BYTES = 256 << 20
+_REGION_BYTES = 1 << 30
+_HUGE_PAGE = 2 << 20
 
 
 class _Linear(NamedTuple):
@@ -21,18 +22,38 @@ class _Linear(NamedTuple):
     activation: Any
 
 
+class _Region:
+    """Reserved memory, faulted in by all threads just ahead of its use."""
+
+    def __init__(self, kernels: Kernels, size: int) -> None:
+        self.memory = reserve(size)
+        self._pool, self._touched = kernels.pool, 0
+        self._stride = min(kernels.num_threads, 16) * _HUGE_PAGE
+
+    def touch_up_to(self, end: int) -> None:
+        if end > self._touched:
+            start, self._touched = self._touched, end + -end % self._stride
+            self._pool.touch(self.memory[start : self._touched])
+
+
+class _Cache(NamedTuple):
+    region: _Region
+    blocks: Floats
+
+
 class NativeOps:
     def __init__(self, kernels: Kernels) -> None:
-        self._module, self._pool = kernels.module, kernels.pool
+        self._kernels, self._module, self._pool = kernels, kernels.module, kernels.pool
         self.block_size: int = kernels.module.BLOCK_SIZE
-        self._region = np.empty(0, np.uint8)
+        self._weights: _Region | None = None
+        self._used = 0
 
     def _allocate(self, size: int) -> npt.NDArray[np.uint8]:
-        size += -size % 64
-        if size > len(self._region):
-            self._region = reserve(max(size, _REGION_BYTES))
-        memory, self._region = self._region[:size], self._region[size:]
-        return memory
+        if self._weights is None or self._used + size > len(self._weights.memory):
+            self._weights, self._used = _Region(self._kernels, max(size, _REGION_BYTES)), 0
+        start, self._used = self._used, self._used + size + -size % 64
+        self._weights.touch_up_to(self._used)
+        return self._weights.memory[start : start + size]
 
     def load_linear(
         self,
@@ -42,14 +63,13 @@ class NativeOps:
         gated: bool = False,
     ) -> _Linear:
         if len({part.dtype for part in parts}) > 1:
-            parts = [part.astype(np.float32) for part in parts]
+            parts = [widen(part) for part in parts]
         outputs = sum(map(len, parts)) // (2 if gated else 1)
-        weight_type = self._module.WeightType[parts[0].dtype.name]
+        weight_type = self._module.WeightType["bfloat16" if parts[0].dtype == BFLOAT16 else parts[0].dtype.name]
         matrix = self._module.Matrix(weight_type, outputs, parts[0].shape[1], gated, self._allocate)
         first = 0
         for part in parts:
-            # bfloat16 cannot cross the buffer protocol, and packing only moves bits.
-            self._pool.pack(matrix, first, part.view(f"u{part.itemsize}"))
+            self._pool.pack(matrix, first, part)
             first += len(part)
         return _Linear(matrix, bias, self._module.Activation[activation])
 
@@ -62,13 +82,15 @@ class NativeOps:
     def cache_block_bytes(self, shape: AttentionShape, layers: int) -> int:
         return int(layers * shape.kv_heads * 2 * self._heads(shape).page * 4)
 
-    def new_cache(self, shape: AttentionShape, layers: int, blocks: int) -> Floats:
+    def new_cache(self, shape: AttentionShape, layers: int, blocks: int) -> _Cache:
         # Block by block, not layer by layer: the part in use is then one run of pages.
-        memory = reserve(blocks * self.cache_block_bytes(shape, layers))
-        return memory.view(np.float32).reshape(blocks, layers, shape.kv_heads, 2, -1)
+        region = _Region(self._kernels, blocks * self.cache_block_bytes(shape, layers))
+        return _Cache(region, region.memory.view(np.float32).reshape(blocks, layers, shape.kv_heads, 2, -1))
 
-    def copy_block(self, cache: Floats, source: int, target: int) -> None:
-        cache[target] = cache[source]
+    def prepare_cache(self, cache: _Cache, blocks: int, copies: Sequence[tuple[int, int]]) -> None:
+        cache.region.touch_up_to(blocks * cache.blocks.strides[0])
+        for source, target in copies:
+            cache.blocks[target] = cache.blocks[source]
 
     def plan_attention(self, shape: AttentionShape, spans: Sequence[Span]) -> Any:
         return self._module.AttentionPlan(self._heads(shape), spans, shape.rotary_frequencies)
@@ -86,8 +108,8 @@ class NativeOps:
         self._pool.add_linear(total, x, layer.matrix, layer.bias)
         return total
 
-    def attention(self, qkv: Floats, plan: Any, cache: Floats, layer: int) -> Any:
-        return self._pool.attention(qkv, plan, cache, layer)
+    def attention(self, qkv: Floats, plan: Any, cache: _Cache, layer: int) -> Any:
+        return self._pool.attention(qkv, plan, cache.blocks, layer)
 
     def to_numpy(self, x: Floats) -> Floats:
         return x

@@ -1,0 +1,29 @@
+"""Start-up time and peak memory, which need a process of their own. Prints them as JSON."""
+
+import json
+import resource
+import sys
+import time
+
+
+def main(model, prompt_logprobs):
+    start = time.perf_counter()
+    from workloads import tokens
+
+    from oddsmith import LLM, SamplingParams
+    from oddsmith.engine.runner import block_bytes
+
+    llm = LLM(model)
+    llm.generate(tokens(8), SamplingParams(max_tokens=1), use_tqdm=False)
+    seconds = time.perf_counter() - start
+
+    params = SamplingParams(max_tokens=1, prompt_logprobs=json.loads(prompt_logprobs))
+    llm.generate([tokens(1000) for _ in range(8)], params, use_tqdm=False)
+    setup = llm.llm_engine._setup
+    cache = llm.llm_engine.get_stats().num_touched_blocks * block_bytes(setup.ops, setup.model)
+    weights = sum(file.stat().st_size for file in setup.weight_files)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps({"start": seconds, "overhead": (peak - weights - cache) / 1e6}))
+
+
+main(*sys.argv[1:])

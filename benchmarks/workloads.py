@@ -1,0 +1,63 @@
+"""The workloads. Prompts are new random tokens each time, so no run is served by an earlier one's cache."""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+from oddsmith import SamplingParams, StructuredOutputsParams
+
+SAMPLED = {"temperature": 0.8, "top_p": 0.95}
+PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "retired": {"type": "boolean"}}
+PEOPLE = {
+    "type": "array",
+    "minItems": 20,
+    "items": {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False},
+}
+_rng = random.Random(0)
+
+
+class Workload(NamedTuple):
+    shape: str
+    prompts: Callable[[], list[list[int]]]
+    params: SamplingParams
+    units: int
+    """Tokens, or choices."""
+    passes: list[tuple[int, int, float]]
+    """The least work that it takes: (rows, rows through the output layer, mean context) for each pass."""
+
+
+def tokens(count):
+    return [_rng.randrange(1000, 40000) for _ in range(count)]
+
+
+def generating(count, length, new, note="", **options):
+    params = SamplingParams(max_tokens=new, ignore_eos=True, **options)
+    rows, scored = count * params.n, count * length if params.prompt_logprobs else count
+    return Workload(
+        f"{count} x ({length} in, {new} out){note and ', '}{note}",
+        lambda: [tokens(length) for _ in range(count)],
+        params,
+        rows * new if new > 1 else count * length,
+        [(count * length, scored, length / 2), *((rows, rows, length + i) for i in range(1, new))],
+    )
+
+
+WORKLOADS = {
+    "single": generating(1, 32, 128, temperature=0),
+    "prefill": generating(4, 512, 1, temperature=0),
+    "batch": generating(32, 64, 64, "top-p", **SAMPLED),
+    "batch_logprobs": generating(32, 64, 64, "20 logprobs", logprobs=20, **SAMPLED),
+    "batch_json": generating(32, 64, 64, "a schema", structured_outputs=StructuredOutputsParams(PEOPLE), **SAMPLED),
+    "parallel": generating(1, 256, 32, "n=16", n=16, **SAMPLED),
+    "score": generating(4, 512, 1, "5 prompt logprobs", temperature=0, prompt_logprobs=5),
+    "choices": Workload(
+        "4 contexts of 256 x 4 choices of 8",
+        lambda: [context + tokens(8) for context in [tokens(256) for _ in range(4)] for _ in range(4)],
+        SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=1),
+        16,
+        [(1152, 1152, 144)],
+    ),
+    "full_vocab": generating(1, 32, 32, "all logprobs", temperature=0, logprobs=-1),
+    "beam": generating(2, 64, 32, "width 8", use_beam_search=True, n=8, logprobs=16),
+    "beam_wide": generating(2, 64, 32, "width 64", use_beam_search=True, n=64, logprobs=16),
+}

@@ -1,0 +1,52 @@
+import random
+
+from oddsmith import LLM, RequestOutputKind, SamplingParams
+from oddsmith.engine.runner import block_bytes
+
+
+def ids(count, seed=0):
+    rng = random.Random(seed)
+    return [rng.randrange(2, 400) for _ in range(count)]
+
+
+def run(llm, prompt, **params):
+    return llm.generate([prompt], SamplingParams(**params), use_tqdm=False)[0]
+
+
+def first(llm, prompt, **params):
+    return run(llm, prompt, **params).outputs[0]
+
+
+def essence(output):
+    """All of a result that must repeat. Logprobs compare bit for bit."""
+    return output.prompt_logprobs, output.outputs, output.error
+
+
+def with_blocks(llm, blocks, **options):
+    """The same model, with a cache of so many blocks."""
+    setup = llm.llm_engine._setup
+    size = blocks * block_bytes(setup.ops, setup.model)
+    return LLM(setup.args.model, kv_cache_memory_bytes=size, max_logprobs=-1, **options)
+
+
+def stream(llm, prompt, kind=RequestOutputKind.DELTA, **params):
+    engine = llm.llm_engine
+    engine.add_request("stream", prompt, SamplingParams(output_kind=kind, **params))
+    return drain(engine)
+
+
+def drain(engine):
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    return outputs
+
+
+def forcing(tokens):
+    """A logits processor that writes these tokens, then EOS."""
+
+    def force(output_ids, logits):
+        logits[[*tokens, 1][len(output_ids)]] = float("inf")
+        return logits
+
+    return force

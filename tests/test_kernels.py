@@ -1,0 +1,195 @@
+"""The model's kernels against NumPy in float64, on each instruction set that this CPU has."""
+
+import math
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from oddsmith.backends.native.kernels import Kernels, supported_isas
+from oddsmith.backends.native.ops import NativeOps
+from oddsmith.backends.ops import AttentionShape, Span
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+@pytest.fixture(scope="module", params=supported_isas())
+def isa(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ops(isa):
+    return NativeOps(Kernels(3, isa))
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def stored_as(dtype, values):
+    """Weights as a checkpoint holds them, and their exact values."""
+    if dtype == "bfloat16":
+        bits = values.view(np.uint32) & 0xFFFF0000
+        return (bits >> 16).astype(np.uint16), bits.view(np.float32).astype(np.float64)
+    return values.astype(dtype), values.astype(dtype).astype(np.float64)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (17, 65), (33, 130), (150, 2500)])
+def test_linear(ops, dtype, outputs, inputs):
+    weight, exact = stored_as(dtype, normal(outputs, inputs))
+    bias, x = normal(outputs), normal(70, inputs, seed=1)
+    layer = ops.load_linear([weight[:3], np.asfortranarray(weight[3:])], bias)
+    together = ops.linear(x, layer)
+    # Rounding errors in a sum grow about as the root of its length, times its size.
+    bound = 2**-23 * math.sqrt(inputs + 1) * (np.abs(x) @ np.abs(exact).T + np.abs(bias))
+    assert (np.abs(together - (x @ exact.T + bias)) <= bound).all()
+    for rows in range(14):
+        np.testing.assert_array_equal(ops.linear(x[5 : 5 + rows], layer), together[5 : 5 + rows])
+    total = normal(70, outputs, seed=2)
+    np.testing.assert_array_equal(ops.add_linear(total.copy(), x, layer), total + together)
+    np.testing.assert_array_equal(ops.embed(layer, [outputs - 1, 0]), exact[[-1, 0]])
+
+
+def test_every_float16_widens_exactly(ops):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    np.testing.assert_array_equal(ops.embed(ops.load_linear([halves], None), list(range(256))), halves)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(ops, name, gated):
+    x = np.concatenate([np.linspace(-12, 12, 97), [-1e4, -100, 100, 1e4]]).astype(np.float32)[:, None]
+    weight, bias = normal(42, 1), normal(42)
+    inner = (x.astype(np.float64) @ weight.T + bias).astype(np.float32).astype(np.float64)
+    expected = ACTIVATIONS[name](inner[:, :21]) * inner[:, 21:] if gated else ACTIVATIONS[name](inner)
+    actual = ops.linear(x, ops.load_linear([weight], bias, name, gated))
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [1, 5, 16, 37, 1001])
+def test_norm(ops, width, centered):
+    x, weight, bias = normal(21, width) + 3, normal(width), normal(width, seed=1) if centered else None
+    deviation = x - x.mean(1, np.float64, keepdims=True) * centered
+    expected = deviation / np.sqrt((deviation**2).mean(1, keepdims=True) + 1e-5) * weight + (bias if centered else 0)
+    np.testing.assert_allclose(ops.norm(x, ops.load_norm(weight, bias, 1e-5, centered)), expected, atol=1e-5)
+
+
+def plain_attention(shape, qkv):
+    length, pairs, group = len(qkv), len(shape.rotary_frequencies), shape.query_heads // shape.kv_heads
+    heads = qkv.astype(np.float64).reshape(length, -1, shape.head_dim).transpose(1, 0, 2)
+    q, k, v = np.split(heads, [shape.query_heads, shape.query_heads + shape.kv_heads])
+    angles = np.outer(np.arange(length, dtype=np.float32), np.float32(shape.rotary_frequencies)).astype(np.float64)
+    for part in (q, k):
+        turned = (part[..., :pairs] + 1j * part[..., pairs : 2 * pairs]) * np.exp(1j * angles)
+        part[..., :pairs], part[..., pairs : 2 * pairs] = turned.real, turned.imag
+    weights = np.tril(np.exp(q @ k.repeat(group, 0).transpose(0, 2, 1) * shape.scale))
+    return (weights / weights.sum(-1, keepdims=True) @ v.repeat(group, 0)).transpose(1, 0, 2).reshape(length, -1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "pairs"), [(1, 1, 1, 0), (6, 2, 10, 5), (3, 3, 64, 32), (7, 1, 82, 20), (50, 1, 4, 2)]
+)
+def test_attention(ops, heads, kv_heads, dim, pairs):
+    shape = AttentionShape(heads, kv_heads, dim, dim**-0.5, tuple(0.7**i for i in range(pairs)))
+    long, short = normal(139, (heads + 2 * kv_heads) * dim), normal(5, (heads + 2 * kv_heads) * dim)
+    blocks = [7, 2, 9, 0, 4, 8, 1, 6, 3]
+
+    def attend(cache, qkv, *spans):
+        return ops.attention(qkv, ops.plan_attention(shape, spans), cache, 1)
+
+    whole = attend(ops.new_cache(shape, 2, 10), np.vstack([short, long]), Span(0, 5, [5]), Span(0, 139, blocks))
+    np.testing.assert_allclose(whole[:5], plain_attention(shape, short), atol=1e-5)
+    np.testing.assert_allclose(whole[5:], plain_attention(shape, long), atol=1e-5)
+
+    # In pieces, over what a failed request left behind, and with a last token that is NaN.
+    cache = ops.new_cache(shape, 2, 10)
+    cache.blocks[:] = long[-1] = np.nan
+    cuts = [(0, 1), (1, 16), (16, 17), (17, 20), (20, 131), (131, 132), (132, 139)]
+    pieces = [attend(cache, long[start:end], Span(start, end - start, blocks)) for start, end in cuts]
+    np.testing.assert_array_equal(np.vstack(pieces)[:-1], whole[5:-1])
+
+
+def test_bindings_refuse_what_would_read_out_of_bounds(isa):
+    kernels = Kernels(1, isa)
+    ops, pool, module = NativeOps(kernels), kernels.pool, kernels.module
+    layer, row = ops.load_linear([normal(4, 3)], None), normal(9)
+    shape = AttentionShape(2, 1, 4, 1.0, ())
+    cache, qkv = ops.new_cache(shape, 1, 2), normal(1, 16)
+
+    def attend(span, qkv=qkv, cache=cache, layer=0):
+        ops.attention(qkv, ops.plan_attention(shape, [span]), cache, layer)
+
+    for call, message in [
+        (lambda: ops.linear(normal(1, 4), layer), "wrong width"),
+        (lambda: ops.linear(normal(1, 3), layer._replace(bias=normal(3))), "wrong length"),
+        (lambda: ops.add_linear(normal(2, 4), normal(1, 3), layer), "wrong shape"),
+        (lambda: ops.embed(layer, [4]), "outside"),
+        (lambda: ops.embed(layer, [-1]), "outside"),
+        (lambda: pool.pack(layer.matrix, 2, normal(3, 3)), "outside"),
+        (lambda: pool.pack(layer.matrix, 0, normal(4, 3).astype(np.float16)), "item size"),
+        (lambda: module.Matrix(module.WeightType.float32, 9, 9, False, lambda _: np.zeros(9, np.uint8)), "too small"),
+        (lambda: ops.norm(normal(1, 4), ops.load_norm(normal(3), None, 1e-5, False)), "wrong length"),
+        (lambda: attend(Span(16, 1, [0])), "too few blocks"),
+        (lambda: attend(Span(-1, 1, [0])), "out of range"),
+        (lambda: attend(Span(0, 1, [2])), "outside"),
+        (lambda: attend(Span(0, 1, [-1])), "negative"),
+        (lambda: attend(Span(0, 2, [0])), "wrong shape"),
+        (lambda: attend(Span(0, 1, [0]), layer=1), "outside"),
+        (lambda: attend(Span(0, 1, [0]), cache=ops.new_cache(AttentionShape(2, 2, 4, 1.0, ()), 1, 2)), "wrong shape"),
+        (lambda: ops.plan_attention(AttentionShape(2, 1, 4, 1.0, (1.0,) * 3), []), "frequencies"),
+        (lambda: pool.summarize([row], [9], 0), "outside"),
+        (lambda: pool.summarize([row], [0], 10), "shorter"),
+        (lambda: pool.summarize([row], [], 0), "one token"),
+        (lambda: pool.draw([row[:0]], [(1, 0, 0, 1, 0.5, False)]), "empty"),
+        (lambda: pool.draw([row], [(math.nan, 0, 0, 1, 0.5, False)]), "out of range"),
+        (lambda: module.mask(row, b"\xff"), "too short"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def product_on(isa, threads):
+    ops = NativeOps(Kernels(threads, isa))
+    layer, x = ops.load_linear([normal(300, 40)], None), normal(20, 40)
+    return lambda: ops.linear(x, layer).tobytes()
+
+
+def test_any_number_of_threads_and_callers_give_the_same_bits(isa):
+    results = [product_on(isa, 1)()]
+    for threads in (2, 7):
+        product = product_on(isa, threads)
+        callers = [threading.Thread(target=lambda f=product: results.extend(f() for _ in range(100))) for _ in range(3)]
+        for caller in callers:
+            caller.start()
+        for caller in callers:
+            caller.join()
+    assert len(results) == 601
+    assert len(set(results)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_pool_survives_fork(isa):
+    product = product_on(isa, 2)
+    expected = product()
+    if (child := os.fork()) == 0:
+        os._exit(0 if product() == expected else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert product() == expected
+
+
+def test_isa_override(monkeypatch):
+    monkeypatch.setenv("ODDSMITH_ISA", supported_isas()[-1])
+    assert Kernels().isa == supported_isas()[-1]
+    monkeypatch.setenv("ODDSMITH_ISA", "mmx")
+    with pytest.raises(ValueError, match=f"ODDSMITH_ISA must be one of {supported_isas()[0]}"):
+        Kernels()

@@ -1,0 +1,85 @@
+"""Every logprob against Transformers in float64."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from helpers import essence, first, ids, run
+from reference import Oracle
+from tiny_models import PROSE, save_gpt2, save_llama
+
+from oddsmith import LLM, SamplingParams
+from oddsmith.backends.native.kernels import supported_isas
+
+
+def assert_exact(llm, oracle, tokens):
+    logprobs = run(llm, tokens, max_tokens=0, prompt_logprobs=-1).prompt_logprobs.arrays.full
+    error = np.abs(logprobs[1:] - oracle.logprobs(tokens)[:-1]).max()
+    print(f"largest error: {error:.2g}")
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("save", "options"),
+    [
+        (save_llama, {}),
+        (save_llama, {"dtype": torch.float16, "tie_word_embeddings": True, "num_key_value_heads": 6}),
+        (save_llama, {"dtype": torch.float32, "attention_bias": True, "mlp_bias": True, "head_dim": 18}),
+        (save_llama, {"max_shard_size": "30KB", "hidden_act": "gelu", "rope_theta": 500.0, "rms_norm_eps": 0.1}),
+        (save_gpt2, {}),
+        (save_gpt2, {"dtype": torch.bfloat16, "n_inner": 50, "activation_function": "relu"}),
+        (save_gpt2, {"scale_attn_weights": False, "tie_word_embeddings": False}),
+    ],
+)
+def test_random_models(tmp_path, monkeypatch, save, options):
+    oracle = Oracle(save(tmp_path, **options))
+    for isa in supported_isas():
+        monkeypatch.setenv("ODDSMITH_ISA", isa)
+        assert_exact(LLM(tmp_path, max_logprobs=-1, max_num_batched_tokens=77), oracle, ids(200))
+
+
+def test_the_older_spelling_of_rope_theta(tmp_path):
+    before = run(LLM(save_llama(tmp_path, rope_theta=500.0)), ids(40), seed=0, logprobs=1)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert essence(run(LLM(tmp_path), ids(40), seed=0, logprobs=1)) == essence(before)
+
+
+def test_mixed_types_in_one_projection(tmp_path):
+    file = save_llama(tmp_path) / "model.safetensors"
+    tensors = {
+        name: t.half() if "k_proj" in name else t for name, t in safetensors.torch.load(file.read_bytes()).items()
+    }
+    safetensors.torch.save_file(tensors, file, {"format": "pt"})
+    assert_exact(LLM(tmp_path, max_logprobs=-1), Oracle(tmp_path), ids(30))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "openai-community/gpt2",
+        "distilbert/distilgpt2",
+    ],
+)
+def test_real_models(name):
+    llm, oracle = LLM(name, max_logprobs=-1), Oracle(name)
+    tokens = llm.get_tokenizer().encode(PROSE)
+    assert tokens == oracle.tokenizer.encode(PROSE)
+    assert len(tokens) >= 500
+    assert_exact(llm, oracle, tokens[:500])
+    greedy = first(llm, tokens[:20], temperature=0, max_tokens=24, ignore_eos=True)
+    (expected,) = oracle.generate(tokens[:20], max_new_tokens=24)
+    assert greedy.token_ids == expected
+    assert greedy.text == oracle.tokenizer.decode(expected, skip_special_tokens=True)
+    if oracle.tokenizer.chat_template:
+        messages = [{"role": "user", "content": "What is 12 + 30?"}]
+        (reply,) = llm.chat(messages, SamplingParams(max_tokens=1), use_tqdm=False)
+        assert reply.prompt == oracle.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True
+        )

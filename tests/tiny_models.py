@@ -1,0 +1,68 @@
+"""Small random checkpoints, written by Transformers."""
+
+import functools
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+PROSE = Path(__file__).with_name("prose.txt").read_text()
+BOS, EOS = 0, 1
+TOKENS = 400
+VOCAB_SIZE = TOKENS + 3  # Real output layers, too, have rows that stand for no token.
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+
+
+@functools.cache
+def byte_level_tokenizer():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=TOKENS, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([PROSE, " cat cats" * 30], trainer)
+    return tokenizer
+
+
+def save_tokenizer(folder, tokenizer=None, template=TEMPLATE):
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer or byte_level_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+
+
+def _save(folder, config, dtype, **options):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # As initialised, norms are ones and biases zeros, which would hide a mistake in either.
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.25)
+    transformers.logging.disable_progress_bar()
+    model.to(dtype).save_pretrained(folder, **options)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
+    sizes = {
+        "hidden_size": 60,
+        "intermediate_size": 70,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "vocab_size": VOCAB_SIZE,
+    }
+    config = transformers.LlamaConfig(bos_token_id=BOS, eos_token_id=EOS, **{**sizes, **overrides})
+    return _save(folder, config, dtype, max_shard_size=max_shard_size)
+
+
+def save_gpt2(folder, dtype=torch.float32, **overrides):
+    sizes = {"n_embd": 36, "n_head": 3, "n_layer": 2, "n_positions": 512, "vocab_size": VOCAB_SIZE}
+    return _save(folder, transformers.GPT2Config(bos_token_id=BOS, eos_token_id=EOS, **{**sizes, **overrides}), dtype)
