@@ -15,6 +15,7 @@ find_package(Threads REQUIRED)
 # copy of an inline function and hand it to the baseline code.
 function(add_kernels isa)
   set(target _kernels_${isa})
+  # Symbols stay, for profilers.
   nanobind_add_module(${target} NOMINSIZE NOSTRIP
     csrc/attention.cpp csrc/bindings.cpp csrc/linear.cpp csrc/memory.cpp csrc/norm.cpp
     csrc/thread_pool.cpp csrc/vocabulary.cpp)

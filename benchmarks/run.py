@@ -65,12 +65,14 @@ def print_speed(model, names, rounds):
         print(f"- `{name}` against `{other}`: " + (f"{median(ratios):.2f} times the rate" if ratios else "not run"))
 
 
-def print_footprint(model):
+def footprint(model):
     command = [sys.executable, Path(__file__).with_name("footprint.py"), model]
     plain, scoring = (json.loads(subprocess.check_output([*command, logprobs])) for logprobs in ("null", "5"))
-    print(f"- Import to first token: {plain['start']:.2f} s and {scoring['start']:.2f} s, in two new processes")
-    print(f"- Peak memory beyond weights and touched cache, 8 x 1,000 tokens in: {plain['overhead']:.0f} MB")
-    print(f"- The same with `prompt_logprobs=5`: {scoring['overhead']:.0f} MB")
+    return [
+        f"- Import to first token: {plain['start']:.2f} s and {scoring['start']:.2f} s, in two new processes",
+        f"- Peak memory beyond weights and touched cache, 8 x 1,000 tokens in: {plain['overhead']:.0f} MB",
+        f"- The same with `prompt_logprobs=5`: {scoring['overhead']:.0f} MB",
+    ]
 
 
 if __name__ == "__main__":
@@ -79,7 +81,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "footprint"], default=[*WORKLOADS, "footprint"])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    # First, because a child inherits its parent's peak memory.
+    lines = footprint(args.model) if "footprint" in args.only else []
     if workloads := [name for name in args.only if name in WORKLOADS]:
         print_speed(args.model, workloads, args.rounds)
-    if "footprint" in args.only:
-        print_footprint(args.model)
+    print(*lines, sep="\n")

@@ -12,6 +12,9 @@ constexpr int kTileRows = std::min(8, kAccumulators / 2);
 constexpr int kTilePanels = kLanes < 8 ? 4 : 1;
 // Bytes on their way from memory at any time; fewer left it idle in measurements.
 constexpr Index kBytesInFlight = 8192;
+// Products are summed in runs, and then the runs are. One long float32 sum put GPT-2's logprobs off
+// by up to 1.7e-3; these keep them near 3e-4, for under 2% of the time.
+constexpr Index kRun = 64;
 // Half of a small L2 cache.
 constexpr Index kBlockBytes = 256 << 10;
 
@@ -95,28 +98,32 @@ __attribute__((noinline)) void tile(const Matrix& matrix, const Product& product
   const Index inputs = matrix.inputs, panel_bytes = inputs * kStepBytes;
   const char* weights = matrix.data + panel * panel_bytes;
   const float* x = product.x + row * inputs;
-  Floats low[Panels][Rows] = {}, high[Panels][Rows] = {};
-  for (const float* end = x + inputs; x < end; x++, weights += kStepBytes, ahead.from += ahead.step) {
-    ODDSMITH_UNROLL
-    for (int line = 0; line < Panels * kStepBytes; line += kCacheLine)
-      __builtin_prefetch(ahead.from + line, 0, 2);
+  Pair sums[Panels][Rows] = {};
+  for (const float* end = x + inputs; x < end;) {
+    Floats low[Panels][Rows] = {}, high[Panels][Rows] = {};
+    for (const float* stop = x + std::min(kRun, end - x); x < stop; x++) {
+      ODDSMITH_UNROLL
+      for (int line = 0; line < Panels * kStepBytes; line += kCacheLine) {
+        __builtin_prefetch(ahead.from + line, 0, 2);
+      }
+      ODDSMITH_UNROLL
+      for (int p = 0; p < Panels; p++) {
+        Pair w = Format::widen(weights + p * panel_bytes);
+        ODDSMITH_UNROLL
+        for (int r = 0; r < Rows; r++) {
+          Floats input = broadcast(x[r * inputs]);
+          low[p][r] = multiply_add(input, w.low, low[p][r]);
+          high[p][r] = multiply_add(input, w.high, high[p][r]);
+        }
+      }
+      weights += kStepBytes;
+      ahead.from += ahead.step;
+    }
     ODDSMITH_UNROLL
     for (int p = 0; p < Panels; p++) {
-      Pair w = Format::widen(weights + p * panel_bytes);
       ODDSMITH_UNROLL
-      for (int r = 0; r < Rows; r++) {
-        Floats input = broadcast(x[r * inputs]);
-        low[p][r] = multiply_add(input, w.low, low[p][r]);
-        high[p][r] = multiply_add(input, w.high, high[p][r]);
-      }
+      for (int r = 0; r < Rows; r++) sums[p][r].low += low[p][r], sums[p][r].high += high[p][r];
     }
-  }
-  // Copied out, because sums whose address is taken would be stored in every turn of the loop.
-  Pair sums[Panels][Rows];
-  ODDSMITH_UNROLL
-  for (int p = 0; p < Panels; p++) {
-    ODDSMITH_UNROLL
-    for (int r = 0; r < Rows; r++) sums[p][r] = {low[p][r], high[p][r]};
   }
   for (int p = 0; p < Panels; p++) finish(matrix, product, row, Rows, panel + p, sums[p]);
 }

@@ -1,7 +1,7 @@
 // Matrix products on packed weights.
 //
 // A panel holds two vectors' worth of outputs, input by input. Each lane owns one output and adds
-// its products in input order, so a row's result does not depend on the rows or threads beside it.
+// its products in one fixed order, so a row's result does not depend on the rows or threads beside it.
 #pragma once
 
 #include "activation.h"

@@ -59,6 +59,13 @@ def test_linear(ops, dtype, outputs, inputs):
     np.testing.assert_array_equal(ops.embed(layer, [outputs - 1, 0]), exact[[-1, 0]])
 
 
+def test_long_sums_keep_small_terms(ops):
+    x = np.full((1, 4096), 2**-25, np.float32)
+    x[0, 0] = 1  # Added to this one by one, each of the others would round away.
+    (total,) = ops.linear(x, ops.load_linear([np.ones_like(x)], None))[0]
+    assert total == pytest.approx(1 + 2**-13, abs=2**-18)
+
+
 def test_every_float16_widens_exactly(ops):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
     np.testing.assert_array_equal(ops.embed(ops.load_linear([halves], None), list(range(256))), halves)
