@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import ceiling
+import over_http
 import peers
 from workloads import WORKLOADS
 
@@ -20,13 +21,15 @@ COMPARISONS = [
     ("batch_json", "batch"),
     ("beam_wide", "beam"),
     ("beam", "CTranslate2 beam"),
+    ("HTTP single", "single"),
+    ("HTTP batch", "batch"),
 ]
 
 
 def timed(run, workload):
     prompts, start = workload.prompts(), time.perf_counter()
-    run(prompts, workload.params)
-    return time.perf_counter() - start
+    result = run(prompts, workload.params)
+    return time.perf_counter() - start, result
 
 
 def print_speed(model, names, rounds):
@@ -41,17 +44,23 @@ def print_speed(model, names, rounds):
 
     # The workloads take turns, and the ceiling is measured beside each, because a shared machine's speed drifts.
     rates, shares, limits = defaultdict(list), defaultdict(list), []
-    with ceiling.probe(threads) as measure:
+    first_tokens, later_tokens = defaultdict(list), defaultdict(list)
+    with ceiling.probe(threads) as measure, over_http.server(model) as stream:
         for name in names * rounds:
             workload = WORKLOADS[name]
             limits.append(measure())
-            seconds = timed(generate, workload)
+            seconds, _ = timed(generate, workload)
             rates[name].append(workload.units / seconds)
             shares[name].append(
                 ceiling.least_seconds(workload.passes, setup.model, weight_bytes, *limits[-1]) / seconds
             )
             if peer and name == "beam":
-                rates["CTranslate2 beam"].append(workload.units / timed(peer, workload))
+                rates["CTranslate2 beam"].append(workload.units / timed(peer, workload)[0])
+            if name in ("single", "batch"):
+                seconds, (first, later) = timed(stream, workload)
+                rates[f"HTTP {name}"].append(workload.units / seconds)
+                first_tokens[name] += first
+                later_tokens[name] += later
 
     gflops, gb_per_s = map(median, zip(*limits, strict=True))
     print(f"{model}, {threads} threads, {setup.kernels.isa}; ceiling {gflops:.0f} GFLOP/s and {gb_per_s:.0f} GB/s\n")
@@ -63,6 +72,9 @@ def print_speed(model, names, rounds):
     for name, other in COMPARISONS:
         ratios = [mine / theirs for mine, theirs in zip(rates[name], rates[other], strict=False)]
         print(f"- `{name}` against `{other}`: " + (f"{median(ratios):.2f} times the rate" if ratios else "not run"))
+    for name in first_tokens:
+        first, later = (1000 * median(times[name]) for times in (first_tokens, later_tokens))
+        print(f"- `HTTP {name}`, medians: {first:.0f} ms to the first token, {later:.1f} ms between tokens")
 
 
 def footprint(model):

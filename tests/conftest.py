@@ -2,6 +2,8 @@ import pytest
 
 import oddsmith
 
+pytest.register_assert_rewrite("helpers", "serving")
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
@@ -26,3 +28,15 @@ def oracle(tiny):
 @pytest.fixture(scope="session")
 def smol():
     return oddsmith.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=2048, max_logprobs=-1)
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    import serving
+
+    with serving.serving(tiny, "--max-logprobs", -1, "--disable-uvicorn-access-log") as running:
+        yield running
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-examples", type=int, default=30, help="Schemathesis examples for each route.")

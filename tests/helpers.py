@@ -50,3 +50,16 @@ def forcing(tokens):
         return logits
 
     return force
+
+
+def assert_joins_to(deltas, final):
+    assert [delta.finished for delta in deltas] == [False] * (len(deltas) - 1) + [True]
+    assert [delta.prompt_logprobs for delta in deltas] == [final.prompt_logprobs] + [None] * (len(deltas) - 1)
+    assert {piece.index for delta in deltas for piece in delta.outputs} == set(range(len(final.outputs)))
+    for whole in final.outputs:
+        pieces = [piece for delta in deltas for piece in delta.outputs if piece.index == whole.index]
+        assert "".join(piece.text for piece in pieces) == whole.text
+        assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
+        assert [position for piece in pieces for position in piece.logprobs] == list(whole.logprobs)
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [whole.finish_reason]
+        assert pieces[-1].cumulative_logprob == whole.cumulative_logprob

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import safetensors.torch
-from helpers import drain, essence, first, ids, run, stream
+from helpers import assert_joins_to, drain, essence, first, ids, run, stream
 
 from oddsmith import LLM, EngineArgs, InvalidRequestError, LLMEngine, RequestOutputKind, SamplingParams, TokensPrompt
 from oddsmith.models.decoder import Decoder
@@ -64,19 +64,6 @@ def test_priority(tiny):
     for name, priority in [("c", 5), ("a", -1), ("b", 0)]:
         engine.add_request(name, name, GREEDY, priority=priority)
     assert [output.request_id for output in drain(engine) if output.finished] == ["a", "b", "c"]
-
-
-def assert_joins_to(deltas, final):
-    assert [delta.finished for delta in deltas] == [False] * (len(deltas) - 1) + [True]
-    assert [delta.prompt_logprobs for delta in deltas] == [final.prompt_logprobs] + [None] * (len(deltas) - 1)
-    assert {piece.index for delta in deltas for piece in delta.outputs} == set(range(len(final.outputs)))
-    for whole in final.outputs:
-        pieces = [piece for delta in deltas for piece in delta.outputs if piece.index == whole.index]
-        assert "".join(piece.text for piece in pieces) == whole.text
-        assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
-        assert [position for piece in pieces for position in piece.logprobs] == list(whole.logprobs)
-        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [whole.finish_reason]
-        assert pieces[-1].cumulative_logprob == whole.cumulative_logprob
 
 
 @pytest.mark.parametrize("options", [{}, {"n": 3}, {"n": 2, "best_of": 4}, {"n": 3, "use_beam_search": True}])

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 import transformers
 from helpers import first, forcing, ids, stream
-from tiny_models import BOS, EOS, PROSE, TOKENS, byte_level_tokenizer, save_tokenizer
+from tiny_models import BOS, EOS, PROSE, TEMPLATE, TOKENS, byte_level_tokenizer, save_tokenizer
 
 from oddsmith import LLM, InvalidRequestError, SamplingParams
 
@@ -110,7 +110,7 @@ RICH_TEMPLATE = """{% if tools %}
 {% endfor %}{{ strftime_now('%Y') | length }}{{ add_generation_prompt }}"""
 
 
-@pytest.mark.parametrize("template", [None, RICH_TEMPLATE])
+@pytest.mark.parametrize("template", [TEMPLATE + "{{ tools }}", RICH_TEMPLATE])
 @pytest.mark.parametrize(
     "options",
     [

@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from oddsmith.async_llm import AsyncLLM as AsyncLLM
+    from oddsmith.config import AsyncEngineArgs as AsyncEngineArgs
     from oddsmith.config import EngineArgs as EngineArgs
     from oddsmith.engine.llm_engine import LLMEngine as LLMEngine
     from oddsmith.engine.prompts import TextPrompt as TextPrompt
@@ -19,10 +21,11 @@ if TYPE_CHECKING:
     __version__: str
 
 _NAMES = {
-    "config": "EngineArgs",
+    "async_llm": "AsyncLLM",
+    "config": "AsyncEngineArgs EngineArgs",
     "engine.llm_engine": "LLMEngine",
     "engine.prompts": "TextPrompt TokensPrompt",
-    "errors": "GenerationError InvalidRequestError ModelLoadError OddsmithError",
+    "errors": "EngineDeadError GenerationError InvalidRequestError ModelLoadError OddsmithError",
     "llm": "LLM",
     "outputs": "BeamSearchOutput BeamSearchSequence CompletionOutput EngineStats FlatLogprobs LoglikelihoodOutput "
     "Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",

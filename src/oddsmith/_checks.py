@@ -121,6 +121,20 @@ def phrases(name: str, value: object, most: int, longest: int) -> list[str]:
     return list(dict.fromkeys(strings))
 
 
+def priority(value: object) -> int:
+    return integer("priority", value, -INT32_MAX)
+
+
+def nests_within(value: object, depth: int) -> bool:
+    """Whether JSON data has at most so many levels of lists and dicts."""
+    level: list[Any] = [[value]]
+    for _ in range(depth + 1):
+        values = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
+        if not (level := [item for item in values if isinstance(item, dict | list)]):
+            return True
+    return False
+
+
 def truncation(name: str, value: object) -> int:
     return integer(name, value, -1) or refuse(name, value, "at least 1, or -1 to fit the context")
 

@@ -76,6 +76,9 @@ class EngineArgs:
                 setattr(self, field.name, _checked(field.name, value))
 
 
+AsyncEngineArgs = EngineArgs
+
+
 def _checked(name: str, value: Any) -> Any:
     match name:
         case "model" | "revision" | "tokenizer" | "download_dir" | "chat_template" | "generation_config":

@@ -21,6 +21,10 @@ class GenerationError(OddsmithError, RuntimeError):
     """A request failed after it was admitted. Where there is an output to carry it, the output does."""
 
 
+class EngineDeadError(OddsmithError, RuntimeError):
+    """The engine process is not running: it is being restarted, cannot be, or has been shut down."""
+
+
 def first_line(error: BaseException | str, limit: int = 300) -> str:
     """A library's message, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

@@ -13,7 +13,7 @@ from oddsmith import _checks as check
 from oddsmith import scoring
 from oddsmith.decoding.continuation import RequestSpec
 from oddsmith.engine.llm_engine import LLMEngine
-from oddsmith.engine.prompts import CHAT_TOKENIZATION, Prompt
+from oddsmith.engine.prompts import CHAT_TOKENIZATION, Prompt, chat_prompt
 from oddsmith.errors import InvalidRequestError
 from oddsmith.outputs import BeamSearchOutput, BeamSearchSequence, LoglikelihoodOutput, PerplexityOutput, RequestOutput
 from oddsmith.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
@@ -86,9 +86,8 @@ class LLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
-            **check.mapping("chat_template_kwargs", chat_template_kwargs or {}),
         }
-        prompts = [self.get_tokenizer().apply_chat_template(chat, tokenize=False, **options) for chat in conversations]
+        prompts = [chat_prompt(self.get_tokenizer(), chat, chat_template_kwargs, **options) for chat in conversations]
         return self.generate(
             prompts,
             [params._for_chat() for params in self._params_for(prompts, sampling_params)],

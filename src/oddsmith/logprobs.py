@@ -147,6 +147,11 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
         end = len(self._context) + position
         return self._tokens[max(0, end - CONTEXT_TOKENS) : end]
 
+    def decoded_token(self, position: int) -> str | None:
+        """The text of the token at a position, even one that has no score."""
+        position = range(len(self))[position]
+        return self._decoder(position)(self._tokens[len(self._context) + position])
+
     def _decoder(self, row: int) -> Callable[[int], str | None]:
         """A token that ends inside a character leaves it out; the one that completes it has it whole."""
         token_bytes = self._token_bytes
@@ -220,8 +225,7 @@ def json_safe(value: float) -> float:
     return value if math.isfinite(value) else -9999.0
 
 
-def positions_as_json(logprobs: Logprobs) -> list[dict[str, Any] | None]:
-    def entries(position: Mapping[int, Logprob]) -> dict[str, Any]:
-        return {str(token): {**vars(entry), "logprob": json_safe(entry.logprob)} for token, entry in position.items()}
-
-    return [None if position is None else entries(position) for position in logprobs]
+def position_as_json(position: Mapping[int, Logprob] | None) -> dict[str, Any] | None:
+    if position is None:
+        return None
+    return {str(token): {**vars(entry), "logprob": json_safe(entry.logprob)} for token, entry in position.items()}

@@ -99,11 +99,7 @@ class StructuredOutputsParams:
             raise InvalidRequestError(f"json is not valid JSON: {first_line(error)}.", "json") from None
         if not isinstance(schema, dict):
             check.refuse("json", self.json, "a JSON Schema object: a dict, a string or a pydantic model")
-        level: list[Any] = [schema]
-        for _ in range(_MAX_SCHEMA_DEPTH):
-            values = (value for node in level for value in (node.values() if isinstance(node, dict) else node))
-            level = [value for value in values if isinstance(value, dict | list)]
-        if level:
+        if not check.nests_within(schema, _MAX_SCHEMA_DEPTH):
             raise too_deep
         return schema
 

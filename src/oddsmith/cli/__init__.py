@@ -9,11 +9,12 @@ import oddsmith
 from oddsmith.cli.chat import chat
 from oddsmith.cli.generate import generate
 from oddsmith.cli.score import score
+from oddsmith.cli.serve import serve
 from oddsmith.cli.terminal import print_error
 from oddsmith.errors import OddsmithError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, chat, score):
+for command in (generate, chat, score, serve):
     app.command(no_args_is_help=True)(command)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from oddsmith.cli import terminal
 from oddsmith.engine.llm_engine import LLMEngine
 from oddsmith.errors import GenerationError
-from oddsmith.logprobs import Logprobs, json_safe, positions_as_json
+from oddsmith.logprobs import Logprobs, json_safe, position_as_json
 from oddsmith.outputs import RequestOutput
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
 
@@ -79,7 +79,7 @@ def _as_json(output: RequestOutput) -> dict[str, Any]:
         extra = (
             {} if entropy is None else {f"{prefix}entropy": [None if math.isnan(e) else e for e in entropy.tolist()]}
         )
-        return {f"{prefix}logprobs": None if logprobs is None else positions_as_json(logprobs), **extra}
+        return {f"{prefix}logprobs": None if logprobs is None else list(map(position_as_json, logprobs)), **extra}
 
     completion_fields = ("index", "text", "token_ids", "finish_reason", "stop_reason", "cumulative_logprob", "score")
     return {

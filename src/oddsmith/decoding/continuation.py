@@ -1,15 +1,18 @@
 """An admitted request, and one way of continuing it: a sample or a beam."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from oddsmith.decoding.grammar import Matcher
 from oddsmith.decoding.report import Report
-from oddsmith.logprobs import Floats, LogprobArrays
+from oddsmith.logprobs import CONTEXT_TOKENS, FlatLogprobs, Floats, LogprobArrays, Logprobs
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.detokenizer import Detokenizer
+
+# Roughly what the Python objects of a sample cost, and each token id in a list.
+_BYTES_PER_SEQUENCE, _BYTES_PER_TOKEN = 1024, 8
 
 Rule = Callable[[Floats, "Continuation"], None]
 """Changes a row of logits in place."""
@@ -45,6 +48,30 @@ class RequestSpec:
     def ranked(self) -> bool:
         """Whether continuations compete. They do so by raw logprob, whichever kind is reported."""
         return self.params.use_beam_search or self.width > self.params.n
+
+    @property
+    def result_bytes(self) -> int:
+        """About the most that the result could take."""
+        per_token = _BYTES_PER_TOKEN + (self.report.bytes_per_position if self.report else 0)
+        per_sequence = _BYTES_PER_SEQUENCE + len(self.prompt_ids) * _BYTES_PER_TOKEN + self.max_tokens * per_token
+        scores = len(self.prompt_ids) * self.prompt_report.bytes_per_position if self.prompt_report else 0
+        return self.width * per_sequence + scores
+
+    def view(
+        self, parts: Sequence[LogprobArrays], token_bytes: Callable[[int], bytes], context: Sequence[int] = ()
+    ) -> Logprobs:
+        kind = FlatLogprobs if self.params.flat_logprobs else Logprobs
+        return kind(parts, token_bytes if self.params.detokenize else None, context)
+
+    def output_view(
+        self, rows: Sequence[LogprobArrays], token_ids: list[int], start: int, token_bytes: Callable[[int], bytes]
+    ) -> Logprobs | None:
+        """For the `rows` of an output's tokens from `start` on."""
+        if self.report is None:
+            return None
+        return self.view(
+            rows or [self.report.unscored([])], token_bytes, token_ids[max(0, start - CONTEXT_TOKENS) : start]
+        )
 
 
 class Continuation:

@@ -88,10 +88,15 @@ def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
         return "regex", constraint.regex
     if constraint.grammar is not None:
         return "grammar", constraint.grammar
-    schema = constraint._schema()
-    if schema is None:
+    if constraint.choice is not None:
         # Lark does not read JSON's surrogate pairs.
-        return "lark", "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in constraint.choice or ())
+        return "lark", "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in constraint.choice)
+    return "json_schema", schema_source(constraint)
+
+
+def schema_source(constraint: StructuredOutputsParams) -> str:
+    """A JSON constraint as llguidance takes it."""
+    schema = constraint._schema() or {}
     if constraint.disable_additional_properties:
         _close_objects(schema)
     # These replace any options in the schema itself, one of which has unsupported keywords ignored.
@@ -100,7 +105,7 @@ def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
         if constraint.disable_any_whitespace
         else {"whitespace_pattern": constraint.whitespace_pattern or _BOUNDED_WHITESPACE}
     )
-    return "json_schema", json.dumps(schema, ensure_ascii=False)
+    return json.dumps(schema, ensure_ascii=False)
 
 
 def _close_objects(schema: Any) -> None:

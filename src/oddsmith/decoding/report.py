@@ -34,6 +34,10 @@ class Report:
     def bytes_per_position(self) -> int:
         return 4 * (3 + 2 * (self.top + len(self.token_ids)) + self.full_width + self.entropy)
 
+    @property
+    def entries_per_position(self) -> int:
+        return 1 + self.top + len(self.token_ids) + self.full_width
+
     def arrays(self, summary: Summary, tokens: Sequence[int], rows: Sequence[Floats]) -> LogprobArrays:
         """`rows` are read only for `token_ids` and for the whole vocabulary."""
 

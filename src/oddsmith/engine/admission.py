@@ -26,8 +26,6 @@ _MASKS = (
     "min_tokens",
     "no_repeat_ngram_size",
 )
-# Roughly what the Python objects of a sample cost, and each token id in a list.
-_BYTES_PER_SEQUENCE, _BYTES_PER_TOKEN = 1024, 8
 
 
 class Admission:
@@ -80,7 +78,7 @@ class Admission:
             report=report,
             prompt_report=prompt_report,
         )
-        self._check_result_size(_result_size(spec))
+        self._check_result_size(spec.result_bytes)
         self._check_beams(spec)
         self._check_first_token(spec, rules, masks)
         return spec
@@ -97,7 +95,7 @@ class Admission:
                 if len(requests) > 1:
                     error.args = (f"Prompt {index}: {error}",)
                 raise
-            size += _result_size(specs[-1])
+            size += specs[-1].result_bytes
             self._check_result_size(size)
         return specs
 
@@ -158,10 +156,3 @@ class Admission:
             apply_rules(rules, logits, Continuation(spec))
             if logits.max() == -np.inf:
                 raise InvalidRequestError(f"No first token is allowed by {' and '.join(masks)}. Loosen one.", masks[0])
-
-
-def _result_size(spec: RequestSpec) -> int:
-    per_token = _BYTES_PER_TOKEN + (spec.report.bytes_per_position if spec.report else 0)
-    per_sequence = _BYTES_PER_SEQUENCE + len(spec.prompt_ids) * _BYTES_PER_TOKEN + spec.max_tokens * per_token
-    scores = len(spec.prompt_ids) * spec.prompt_report.bytes_per_position if spec.prompt_report else 0
-    return spec.width * per_sequence + scores

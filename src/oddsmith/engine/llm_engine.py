@@ -168,7 +168,7 @@ class LLMEngine:
             raise InvalidRequestError(
                 f"request_id {check.shown(request_id)} is in use. Give each its own.", "request_id"
             )
-        rank = (check.integer("priority", priority, -check.INT32_MAX), next(self._arrivals))
+        rank = (check.priority(priority), next(self._arrivals))
         request = Request(request_id, spec, rank, self._setup.tokenizer.token_bytes, arrival_time or time.time())
         with self._changing():
             self._requests[request_id] = request

@@ -25,6 +25,24 @@ Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
 CHAT_TOKENIZATION = {"add_special_tokens": False}
 
 
+def chat_prompt(tokenizer: Tokenizer, messages: Any, variables: object, **options: Any) -> str:
+    """A conversation as text. `variables` are the caller's `chat_template_kwargs`, which set no option."""
+    named = check.mapping("chat_template_kwargs", variables or {})
+    for name in named:
+        if not isinstance(name, str) or name in {
+            *options,
+            "content_format",
+            "tokenize",
+            "conversation",
+            "messages",
+            "self",
+        }:
+            check.refuse(
+                "chat_template_kwargs", name, "variables of the template, not options that have a field of their own"
+            )
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, **options, **named))
+
+
 class TokenizedPrompt(NamedTuple):
     text: str | None
     token_ids: list[int]

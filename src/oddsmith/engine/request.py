@@ -2,13 +2,13 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from oddsmith.decoding.continuation import RequestSpec
 from oddsmith.decoding.search import Settled
 from oddsmith.decoding.step import start_search
-from oddsmith.logprobs import CONTEXT_TOKENS, FlatLogprobs, LogprobArrays, Logprobs
+from oddsmith.logprobs import LogprobArrays, concatenate
 from oddsmith.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from oddsmith.sampling_params import RequestOutputKind
 
@@ -31,7 +31,7 @@ class Request:
         self.id, self.spec, self.rank = id, spec, rank
         self.metrics = RequestMetrics(arrival_time)
         self.num_cached_tokens = 0
-        self._token_bytes = token_bytes if spec.params.detokenize else None
+        self._token_bytes = token_bytes
         self._sent: dict[int, _Sent] = {}
         self._sending: dict[int, _Sent] = {}
         self.restart()
@@ -76,7 +76,7 @@ class Request:
             request_id=self.id,
             prompt=spec.prompt,
             prompt_token_ids=spec.prompt_ids[:],
-            prompt_logprobs=self._view(self._prompt_scores, []) if has_scores else None,
+            prompt_logprobs=spec.view(self._prompt_scores, self._token_bytes) if has_scores else None,
             outputs=completions,
             finished=search.finished,
             metrics=copy.copy(self.metrics),
@@ -98,11 +98,10 @@ class Request:
             logprobs=None,
             score=result.score,
         )
-        if spec.report:
-            rows = source.logprobs[since.tokens : result.tokens] or [spec.report.unscored([])]
-            completion.logprobs = self._view(
-                rows, source.token_ids[max(0, since.tokens - CONTEXT_TOKENS) : since.tokens]
-            )
+        rows = source.logprobs[since.tokens : result.tokens]
+        if self.search.finished and len(rows) > 1 and rows[0].full is None:
+            rows = [concatenate(rows)]  # Small rows cost less joined than as slices of their batches.
+        completion.logprobs = spec.output_view(rows, source.token_ids, since.tokens, self._token_bytes)
         if result.finished:
             completion.finish_reason, completion.stop_reason = source.finish_reason, source.stop_reason
         elif self.search.finished:  # It failed, or it had no tokens to generate.
@@ -111,9 +110,3 @@ class Request:
                 self.search.error,
             )
         return completion
-
-    def _view(self, parts: Sequence[LogprobArrays], context: Sequence[int]) -> Logprobs:
-        view = (FlatLogprobs if self.spec.params.flat_logprobs else Logprobs)(parts, self._token_bytes, context)
-        if self.search.finished and parts[0].full is None:
-            _ = view.arrays  # Small rows cost less joined than as slices of their batches.
-        return view

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from oddsmith import _checks as check
 from oddsmith._files import read_text
 from oddsmith.errors import InvalidRequestError, first_line
+from oddsmith.text.tools import spell_out_tools
 
 if TYPE_CHECKING:
     import jinja2
@@ -41,6 +42,12 @@ def render_chat(template: str | Mapping[str, str] | None, conversation: object, 
     messages = [_message(message) for message in check.items("messages", conversation)]
     if not messages:
         check.refuse("messages", messages, "a list of at least one message")
+    if "tools" not in template:
+        messages = spell_out_tools(messages, variables["tools"])
+    if variables["documents"] and "documents" not in template:
+        raise InvalidRequestError(
+            "This model's chat template does not use documents. Put them in a message.", "documents"
+        )
     # A marker shows where the last message ends, and whether the template trims the space before that.
     marker = uuid.uuid4().hex
     if continues:
@@ -61,14 +68,18 @@ def _message(given: object) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         check.refuse("messages", given, 'dicts with a "role" and a "content"')
     message = dict(given)
-    content = message.get("content")
-    if content is None and not message.get("tool_calls"):
+    if message.get("content") is None and not message.get("tool_calls"):
         check.refuse("messages", given, 'dicts with a "role" and a "content"')
-    parts = [content or ""] if isinstance(content, str | None) else check.items("messages", content)
-    message["content"] = "\n".join(map(_text_of, parts))
+    message["content"] = message_text(message)
     if message.get("tool_calls") is not None:
         message["tool_calls"] = [_tool_call(call) for call in check.items("messages", message["tool_calls"])]
     return message
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    parts = [content or ""] if isinstance(content, str | None) else check.items("messages", content)
+    return "\n".join(map(_text_of, parts))
 
 
 def _text_of(part: object) -> str:

@@ -1,0 +1,91 @@
+"""Logprobs as responses carry them. Each position is serialised at once, since dicts take far more memory."""
+
+import base64
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import orjson
+
+from oddsmith.logprobs import Logprob, Logprobs, json_safe, position_as_json
+
+
+def _frozen(value: object) -> orjson.Fragment:
+    return orjson.Fragment(orjson.dumps(value))
+
+
+def _entropies(logprobs: Logprobs) -> list[float | None]:
+    entropy = logprobs.arrays.entropy
+    return [] if entropy is None else [None if math.isnan(value) else value for value in entropy.tolist()]
+
+
+def as_base64(logprobs: Logprobs) -> dict[str, Any]:
+    return {
+        name: {
+            "dtype": array.dtype.name,
+            "shape": array.shape,
+            "data": base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode(),
+        }
+        for name, array in vars(logprobs.arrays).items()
+        if array is not None
+    }
+
+
+def prompt_fields(logprobs: Logprobs) -> dict[str, Any]:
+    entropies = _entropies(logprobs)
+    positions = [_frozen(position_as_json(position)) for position in logprobs]
+    return {"prompt_logprobs": positions, **({"prompt_entropy": entropies} if entropies else {})}
+
+
+class LogprobWriter:
+    """For one choice, whose text offsets run on from chunk to chunk."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes], as_ids: bool) -> None:
+        self._token_bytes, self._as_ids = token_bytes, as_ids
+        self._offset = 0
+
+    def _name(self, token: int, text: str | None) -> str:
+        return f"token_id:{token}" if self._as_ids else text or ""
+
+    def for_completion(self, *parts: Logprobs) -> dict[str, Any]:
+        fields: dict[str, list[Any]] = {"text_offset": [], "tokens": [], "token_logprobs": [], "top_logprobs": []}
+        for part in parts:
+            for at, (token, position) in enumerate(_with_tokens(part)):
+                name = self._name(token, part.decoded_token(at))
+                fields["text_offset"].append(self._offset)
+                self._offset += len(name)
+                fields["tokens"].append(name)
+                fields["token_logprobs"].append(None if position is None else json_safe(position[token].logprob))
+                fields["top_logprobs"].append(None if position is None else _frozen(self._by_text(position)))
+            if entropies := _entropies(part):
+                fields.setdefault("entropy", []).extend(entropies)
+        return fields
+
+    def _by_text(self, position: Mapping[int, Logprob]) -> dict[str, float]:
+        """Of tokens with the same text, the best wins."""
+        best: dict[str, float] = {}
+        for token, entry in position.items():
+            name = self._name(token, entry.decoded_token)
+            best[name] = max(json_safe(entry.logprob), best.get(name, -math.inf))
+        return best
+
+    def for_chat(self, logprobs: Logprobs) -> dict[str, Any]:
+        def described(token: int, entry: Logprob) -> dict[str, Any]:
+            name = self._name(token, entry.decoded_token)
+            return {"token": name, "logprob": json_safe(entry.logprob), "bytes": list(self._token_bytes(token))}
+
+        content, arrays, entropies = [], logprobs.arrays, _entropies(logprobs)
+        for at, (token, position) in enumerate(_with_tokens(logprobs)):
+            entries = dict((position or {}).items())
+            top = (
+                arrays.top_ids[at].tolist()
+                if arrays.full is None
+                else sorted(entries, key=lambda t: entries[t].rank or 0)
+            )
+            own = {**described(token, entries[token]), "top_logprobs": [described(t, entries[t]) for t in top]}
+            content.append(_frozen({**own, "entropy": entropies[at]} if entropies else own))
+        return {"content": content}
+
+
+def _with_tokens(logprobs: Logprobs) -> Iterator[tuple[int, Mapping[int, Logprob] | None]]:
+    return zip(logprobs.arrays.token_ids.tolist(), logprobs, strict=True)

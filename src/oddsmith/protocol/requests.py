@@ -1,0 +1,174 @@
+"""Request bodies. They check types only: ranges belong to `SamplingParams` and to admission."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+_Item = TypeVar("_Item")
+# One error is enough, and a long list could give a million.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
+JsonObject = dict[str, Any]
+
+
+class Body(BaseModel):
+    """Null means "left out". Unknown fields are kept, so that they can be reported."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    json_schema: JsonObject = Field(alias="schema")
+    strict: bool | None = Field(None, description="A schema is always enforced.")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Function(Body):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ModelRequest(Body):
+    model: str | None = None
+
+
+class Controls(Body):
+    """The fields that pass to `SamplingParams` as they are."""
+
+    n: int | None = None
+    best_of: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    logit_bias: dict[str, float] | None = Field(None, description="By token id. Clamped to ±100.")
+    allowed_token_ids: Many[int] | None = None
+    bad_words: Many[str] | None = None
+    structured_outputs: JsonObject | None = Field(None, description="The fields of StructuredOutputsParams.")
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    prompt_logprobs: int | None = None
+    prompt_logprob_start: int | None = None
+    logprob_token_ids: Many[int] | None = None
+    logprobs_mode: str | None = None
+    entropy: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    skip_reading_prefix_cache: bool | None = None
+
+
+class GenerationRequest(Controls, ModelRequest):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    vllm_xargs: JsonObject | None = Field(None, description="The extra_args of logits-processor plugins.")
+    add_special_tokens: bool | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    logprobs_format: Literal["json", "base64"] | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+    request_id: str | None = Field(None, max_length=256)
+    user: str | None = Field(None, description="For the client's own records.")
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    logprobs: int | None = None
+
+
+class Conversation(Body):
+    """What a chat template is rendered from, but for the messages."""
+
+    tools: Many[Tool] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: Many[JsonObject] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    messages: Many[JsonObject]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class Pair(Body):
+    context: str | Many[int]
+    continuation: str | Many[int]
+
+
+class LoglikelihoodRequest(ModelRequest):
+    requests: Many[Pair] = Field(min_length=1)
+    cache_salt: str | None = None
+    priority: int | None = None
+
+
+class TokenizeRequest(ModelRequest, Conversation):
+    prompt: str | None = None
+    messages: Many[JsonObject] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Many[int]
+
+
+# Fields of OpenAI's or vLLM's that would change the result, and that Oddsmith cannot honour.
+UNSUPPORTED = frozenset(
+    """audio ec_transfer_params function_call functions kv_transfer_params logits_processors media_io_kwargs
+    mm_payload mm_processor_kwargs prediction prompt_embeds prompt_logprob_token_ids reasoning_effort
+    repetition_detection return_mm_kwargs return_prompt_text return_token_offsets return_weight_versions
+    routed_experts_prompt_start store stream_interval structural_tag suffix thinking_token_budget
+    trace_decode_token_ids watermarking web_search_options""".split()  # noqa: SIM905
+)
+
+
+def unknown_fields(body: Body, path: str = "") -> dict[str, Any]:
+    unknown = {path + name: value for name, value in (body.model_extra or {}).items()}
+    for name, value in vars(body).items():
+        if isinstance(value, Body):
+            unknown |= unknown_fields(value, f"{path}{name}.")
+    return unknown

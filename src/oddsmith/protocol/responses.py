@@ -1,0 +1,183 @@
+"""Response bodies, for the OpenAPI document. The server writes plain dicts, and the tests hold them to these."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class ErrorDetail(_Closed):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorResponse(_Closed):
+    error: ErrorDetail
+
+
+class PromptTokensDetails(_Closed):
+    cached_tokens: int
+
+
+class Usage(_Closed):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class EncodedArray(_Closed):
+    """Little-endian, in row-major order, as base64."""
+
+    dtype: Literal["float32", "int32"]
+    shape: list[int]
+    data: str
+
+
+class PromptLogprob(_Closed):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class _AboutPrompt(_Closed):
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[str, PromptLogprob] | None] | None = None
+    prompt_entropy: list[float | None] | None = None
+    prompt_logprobs_arrays: dict[str, EncodedArray] | None = None
+    seed: int | None = None
+
+
+class _Choice(_Closed):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    stop_reason: int | str | None
+    token_ids: list[int] | None = None
+    cumulative_logprob: float | None = None
+    score: float | None = None
+    logprobs_arrays: dict[str, EncodedArray] | None = None
+
+
+class _Envelope(_Closed):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: Usage
+
+
+class CompletionLogprobs(_Closed):
+    text_offset: list[int]
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    entropy: list[float | None] | None = None
+
+
+class CompletionChoice(_Choice, _AboutPrompt):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(_Envelope):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class TopLogprob(_Closed):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+    entropy: float | None = None
+
+
+class ChatLogprobs(_Closed):
+    content: list[TokenLogprob]
+
+
+class FunctionCall(_Closed):
+    name: str
+    arguments: str
+
+
+class ToolCall(_Closed):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Message(_Closed):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    tool_calls: list[ToolCall] | None = None
+
+
+class ChatChoice(_Choice):
+    message: Message
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(_Envelope, _AboutPrompt):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class Loglikelihood(_Closed):
+    index: int
+    logprob: float
+    is_greedy: bool
+    token_ids: list[int]
+    token_logprobs: list[float]
+
+
+class LoglikelihoodList(_Envelope):
+    object: Literal["list"]
+    data: list[Loglikelihood]
+
+
+class ModelCard(_Closed):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    parent: None
+    max_model_len: int
+    permission: list[Any]
+
+
+class ModelList(_Closed):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Tokenized(_Closed):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(_Closed):
+    prompt: str
+
+
+class TokenizerInfo(_Closed):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | dict[str, str] | None
+
+
+class Version(_Closed):
+    version: str

@@ -1,0 +1,1 @@
+"""The HTTP server: FastAPI on uvicorn, above `AsyncLLM`."""

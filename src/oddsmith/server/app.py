@@ -1,0 +1,166 @@
+"""The routes."""
+
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import orjson
+from fastapi import APIRouter, Depends, FastAPI, Header, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+import oddsmith
+from oddsmith import _checks as check
+from oddsmith.errors import InvalidRequestError, OddsmithError
+from oddsmith.protocol import requests, responses
+from oddsmith.server.delivery import Delivery
+from oddsmith.server.errors import ApiError, error_response
+from oddsmith.server.gate import Gate, LimitedRoute
+from oddsmith.server.service import Service
+
+IGNORED_HEADER = "X-Oddsmith-Ignored-Fields"
+RequestId = Annotated[str | None, Header(alias="X-Request-Id", max_length=256)]
+_ERRORS: dict[int | str, dict[str, Any]] = {status: {"model": responses.ErrorResponse} for status in ("4XX", 503)}
+_STREAMS: dict[int | str, dict[str, Any]] = {
+    200: {"description": "With `stream`, chunks as server-sent events.", "content": {"text/event-stream": {}}}
+}
+_log = logging.getLogger("oddsmith")
+
+
+class _Routes:
+    def __init__(self, service: Service) -> None:
+        self._service, self._tokenizer, self._llm = service, service.tokenizer, service.llm
+        self._started = int(time.time())
+        self._logged: set[str] = set()
+
+    def _vet(self, body: requests.ModelRequest) -> dict[str, str]:
+        """Refuses another model and unsupported fields. Returns the header that names unknown ones."""
+        if body.model and body.model not in self._service.names:
+            raise ApiError(404, f"The model {check.shown(body.model)} is not served here. See /v1/models.", "model")
+        unknown = requests.unknown_fields(body)
+        for name in sorted(requests.UNSUPPORTED & unknown.keys()):
+            if unknown.pop(name) not in (None, False, "", [], {}):
+                raise InvalidRequestError(f"Oddsmith does not support {name}. Leave it out.", name)
+        names = [quote(name[:40], safe="") or "%00" for name in list(unknown)[:16]]
+        for name in names:
+            if name not in self._logged and len(self._logged) < 1000:
+                self._logged.add(name)
+                _log.warning("Requests have an unknown field, which has no effect: %s", name)
+        return {IGNORED_HEADER: ", ".join(names)[:2000]} if names else {}
+
+    def _deliver(self, body: requests.ModelRequest, parts: AsyncGenerator[bytes, None]) -> Response:
+        streams = isinstance(body, requests.GenerationRequest) and bool(body.stream)
+        return Delivery(parts, streams, self._vet(body), self._service.settings.client_timeout)
+
+    async def completions(self, body: requests.CompletionRequest, request_id: RequestId = None) -> Response:
+        return self._deliver(body, self._service.generate(body, request_id))
+
+    async def chat_completions(self, body: requests.ChatRequest, request_id: RequestId = None) -> Response:
+        return self._deliver(body, self._service.generate(body, request_id))
+
+    async def loglikelihood(self, body: requests.LoglikelihoodRequest, request_id: RequestId = None) -> Response:
+        return self._deliver(body, self._service.loglikelihood(body, request_id))
+
+    async def _computed(self, work: Callable[[], object]) -> AsyncGenerator[bytes, None]:
+        yield await self._service.off_the_loop(lambda: orjson.dumps(work()))
+
+    async def tokenize(self, body: requests.TokenizeRequest) -> Response:
+        def work() -> object:
+            if (body.prompt is None) == (body.messages is None):
+                raise InvalidRequestError("Set either prompt or messages.", "prompt")
+            is_plain = body.prompt is not None
+            text = body.prompt or "" if is_plain else self._service.translator.render(body, body.messages or [])
+            tokens = self._tokenizer.encode(
+                text, is_plain if body.add_special_tokens is None else body.add_special_tokens
+            )
+            pieces = self._tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+            return {
+                "count": len(tokens),
+                "max_model_len": self._llm.max_model_len,
+                "tokens": tokens,
+                "token_strs": pieces,
+            }
+
+        return self._deliver(body, self._computed(work))
+
+    async def detokenize(self, body: requests.DetokenizeRequest) -> Response:
+        def work() -> object:
+            return {
+                "prompt": self._tokenizer.decode(
+                    check.token_ids("tokens", body.tokens, self._llm._setup.model.vocab_size)
+                )
+            }
+
+        return self._deliver(body, self._computed(work))
+
+    async def tokenizer_info(self) -> responses.TokenizerInfo:
+        return responses.TokenizerInfo(
+            **{name: getattr(self._tokenizer, name) for name in responses.TokenizerInfo.model_fields}
+        )
+
+    async def models(self) -> responses.ModelList:
+        card: dict[str, Any] = {
+            "object": "model",
+            "created": self._started,
+            "owned_by": "oddsmith",
+            "parent": None,
+            "permission": [],
+        }
+        card |= {"root": self._llm._setup.files.name, "max_model_len": self._llm.max_model_len}
+        return responses.ModelList(
+            object="list", data=[responses.ModelCard(id=name, **card) for name in self._service.names]
+        )
+
+    async def health(self) -> Response:
+        await self._llm.check_health()
+        return Response()
+
+    async def version(self) -> responses.Version:
+        return responses.Version(version=oddsmith.__version__)
+
+    async def metrics(self) -> Response:
+        return Response(self._service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+def build_app(service: Service) -> FastAPI:
+    settings, routes = service.settings, _Routes(service)
+    # The usual documentation pages load their scripts from another site.
+    app = FastAPI(title="Oddsmith", version=oddsmith.__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.state.settings = settings
+    app.get("/health", response_class=Response)(routes.health)
+    app.get("/version")(routes.version)
+
+    # The gate checks the key, before any body is read; this only says so in the OpenAPI document.
+    guarded = APIRouter(
+        route_class=LimitedRoute, dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else []
+    )
+    guarded.post("/v1/completions", response_model=responses.Completion, responses=_STREAMS)(routes.completions)
+    guarded.post("/v1/chat/completions", response_model=responses.ChatCompletion, responses=_STREAMS)(
+        routes.chat_completions
+    )
+    guarded.post("/v1/loglikelihood", response_model=responses.LoglikelihoodList)(routes.loglikelihood)
+    guarded.post("/tokenize", response_model=responses.Tokenized)(routes.tokenize)
+    guarded.post("/detokenize", response_model=responses.Detokenized)(routes.detokenize)
+    guarded.get("/tokenizer_info")(routes.tokenizer_info)
+    guarded.get("/v1/models")(routes.models)
+    guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})(routes.metrics)
+    app.include_router(guarded)
+
+    for kind in (HTTPException, RequestValidationError, OddsmithError, Exception):
+        app.add_exception_handler(kind, error_response)
+    app.add_middleware(Gate, settings=settings)
+    if settings.allowed_origins:
+        exposed = [IGNORED_HEADER, "Retry-After"]
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=exposed,
+        )
+    return app

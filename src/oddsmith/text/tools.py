@@ -1,0 +1,109 @@
+"""Tool calls in the Hermes format: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from oddsmith import _checks as check
+from oddsmith.text.detokenizer import Detokenizer
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_DECODER = json.JSONDecoder(parse_constant=int)  # Which refuses NaN and Infinity.
+_PUNCTUATION = re.compile(r"\s*[{:,]?\s*")
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
+    """JSON, exactly as the model wrote it."""
+
+
+def call_frame(name: str) -> tuple[str, str]:
+    """The text before a call's arguments, and after them."""
+    return f'{OPEN}\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ', f"}}\n{CLOSE}"
+
+
+def spell_out_tools(messages: list[dict[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
+    """For a template that knows nothing of tools: puts them, and earlier calls, into the messages' text."""
+
+    def as_json(name: str, value: object) -> str:
+        try:
+            return json.dumps(value, ensure_ascii=False)
+        except (TypeError, ValueError):
+            check.refuse(name, value, "JSON data")
+
+    def with_calls(message: dict[str, Any]) -> dict[str, Any]:
+        functions = [call["function"] for call in message.get("tool_calls") or ()]
+        calls = [as_json("messages", f["arguments"]).join(call_frame(str(f.get("name")))) for f in functions]
+        return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
+
+    messages = [with_calls(message) for message in messages]
+    if not tools:
+        return messages
+    listing = "\n".join(as_json("tools", tool) for tool in check.items("tools", tools))
+    guide = f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, write:\n"
+    guide += "{...}".join(call_frame("..."))
+    if messages[0]["role"] == "system":
+        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{guide}"}, *messages[1:]]
+    return [{"role": "system", "content": guide}, *messages]
+
+
+class ToolCallParser:
+    """Parts growing text into content and calls, alike however the text is cut. What is no valid call stays content."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._held = ""
+        self._after_call = False
+
+    def feed(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
+        self._held += text
+        content, calls = "", list[ToolCall]()
+        while True:
+            if self._after_call:
+                self._held = self._held.lstrip()
+                self._after_call = not self._held
+            start = self._held.find(OPEN)
+            if start < 0:
+                start = len(self._held) if last else Detokenizer(self._held).settled_length([OPEN])
+            content, self._held = content + self._held[:start], self._held[start:]
+            if not self._held.startswith(OPEN) or not (last or CLOSE in self._held):
+                return content, calls
+            if parsed := self._parse(last):
+                calls.append(parsed[0])
+                self._held, self._after_call = parsed[1], True
+            elif last:
+                content, self._held = content + OPEN, self._held[len(OPEN) :]
+            else:  # The closing tag may be inside a string.
+                return content, calls
+
+    def _parse(self, last: bool) -> tuple[ToolCall, str] | None:
+        """The call at the start of the held text, and what follows it."""
+        body = self._held[len(OPEN) :].lstrip()
+        try:
+            call, end = _DECODER.raw_decode(body)
+        except (ValueError, RecursionError):
+            return None
+        rest = body[end:].lstrip()
+        closed = rest.startswith(CLOSE) or (last and not rest)
+        if not closed or not isinstance(call, dict) or call.get("name") not in self._names:
+            return None
+        return ToolCall(call["name"], _member_text(body, len(call), "arguments") or "{}"), rest.removeprefix(CLOSE)
+
+
+def _member_text(source: str, members: int, wanted: str) -> str | None:
+    """Parsing a value and writing it again could change its numbers."""
+    end = 0
+    for _ in range(members):
+        key, end = _DECODER.raw_decode(source, _skip_punctuation(source, end))
+        start = _skip_punctuation(source, end)
+        _, end = _DECODER.raw_decode(source, start)
+        if key == wanted:
+            return source[start:end]
+    return None
+
+
+def _skip_punctuation(source: str, at: int) -> int:
+    match = _PUNCTUATION.match(source, at)
+    return match.end() if match else at

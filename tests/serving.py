@@ -1,0 +1,105 @@
+"""A real `oddsmith serve` on a free loopback port."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ROUTES = {"/v1/completions": {"prompt": "The cat"}, "/v1/chat/completions": {"messages": HELLO}}
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def events(lines):
+    *chunks, done = [line.removeprefix("data: ") for line in lines if line]
+    assert done == "[DONE]"
+    return list(map(strict_json, chunks))
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self.log = process, log
+
+        def address():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Serving .* at (http://127\.0\.0\.1:(\d+))", log.read_text())
+
+        self.url, port = wait_for(address).groups()
+        self.port = int(port)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+        )
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def post(self, route, status=200, **fields):
+        body = json.dumps({**ROUTES.get(route, {}), **fields})
+        response = self.http.post(route, content=body, headers={"Content-Type": "application/json"})
+        assert response.status_code == status, response.text
+        return (
+            events(response.text.split("\n")) if fields.get("stream") and status == 200 else strict_json(response.text)
+        )
+
+    def stream(self, route="/v1/completions", **fields):
+        return self.http.stream("POST", route, json={**ROUTES[route], "stream": True, **fields})
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        values = [sample.value for family in families for sample in family.samples if sample.name == f"oddsmith:{name}"]
+        return sum(values) if values else None
+
+    def is_idle(self):
+        return not any(map(self.metric, ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]))
+
+    def engine(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+
+@contextmanager
+def serving(model, *flags):
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
+        command = [
+            sys.executable,
+            "-m",
+            "oddsmith",
+            "serve",
+            model,
+            "--port",
+            0,
+            "--logits-processors",
+            "faults:Faults",
+        ]
+        process = subprocess.Popen(
+            list(map(str, [*command, "--served-model-name", "m", *flags])),
+            stdout=output,
+            stderr=output,
+            cwd=Path(__file__).parent,
+        )
+        try:
+            yield Server(process, log)
+        finally:
+            process.kill()
+            process.wait()
