@@ -45,6 +45,7 @@ class AsyncLLM:
     def __init__(self, model: Any, **options: Any) -> None:
         self._setup = setup = Setup(EngineArgs(model, **options))
         self._admission = Admission(setup)
+        self._admission.warm_up()
         # Every child must find the model and the limits that requests were admitted against.
         pinned = dataclasses.replace(
             setup.args,

@@ -3,6 +3,7 @@
 import random
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from oddsmith.decoding.rules import RuleBook, apply_rules, can_raise_logits
 from oddsmith.engine.prompts import PromptReader
 from oddsmith.engine.setup import Setup
 from oddsmith.errors import InvalidRequestError
-from oddsmith.sampling_params import SamplingParams
+from oddsmith.sampling_params import SamplingParams, StructuredOutputsParams
 
 _MASKS = (
     "allowed_token_ids",
@@ -82,6 +83,11 @@ class Admission:
         self._check_beams(spec)
         self._check_first_token(spec, rules, masks)
         return spec
+
+    def warm_up(self) -> None:
+        """Builds the grammars' token trie now. That holds the GIL for about half a second, which would stall streams."""
+        with suppress(InvalidRequestError):  # A request with a grammar will be told.
+            self._grammars.compile(StructuredOutputsParams(regex="a"), "structured_outputs")
 
     def admit_all(
         self, requests: Sequence[tuple[object, object]], tokenization_kwargs: Mapping[str, Any] | None = None

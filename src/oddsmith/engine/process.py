@@ -83,6 +83,7 @@ def main() -> None:
     except Exception as error:
         connection.send(error if isinstance(error, OddsmithError) else ModelLoadError(first_line(error)))
         return
+    engine._admission.warm_up()
     connection.send(None)
     _Worker(engine, connection, inbox).run()
 

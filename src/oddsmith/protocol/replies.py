@@ -196,4 +196,6 @@ class ChatReply(Reply):
         if self._request.parallel_tool_calls is False:
             parsed = parsed[: 1 - before]
         self._calls[index] += len(parsed)
+        if choice == "required" and self._calls[index]:
+            content = ""  # It can only be a further call, cut off by max_tokens.
         return content, [call(before + i, *one) for i, one in enumerate(parsed)]
