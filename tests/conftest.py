@@ -2,7 +2,7 @@ import pytest
 
 import oddsmith
 
-pytest.register_assert_rewrite("helpers", "serving")
+pytest.register_assert_rewrite("helpers", "jobs", "serving")
 
 
 @pytest.fixture(scope="session")
@@ -36,6 +36,19 @@ def server(tiny):
 
     with serving.serving(tiny, "--max-logprobs", -1, "--disable-uvicorn-access-log") as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """A Ray of our own, even where a cluster is running."""
+    import ray
+
+    from oddsmith.data import start_ray
+
+    start_ray(address="local", num_cpus=2, object_store_memory=200 << 20)
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    yield ray
+    ray.shutdown()
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 from oddsmith import LLM, RequestOutputKind, SamplingParams
 from oddsmith.engine.runner import block_bytes
@@ -63,3 +65,12 @@ def assert_joins_to(deltas, final):
         assert [position for piece in pieces for position in piece.logprobs] == list(whole.logprobs)
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [whole.finish_reason]
         assert pieces[-1].cumulative_logprob == whole.cumulative_logprob
+
+
+COMMAND = [sys.executable, "-m", "oddsmith"]
+
+
+def cli(*arguments, stdin=b"", status=0):
+    result = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=120)
+    assert result.returncode == status, result.stderr
+    return (result.stderr if status else result.stdout).decode()

@@ -1,20 +1,11 @@
 import json
 import signal
 import subprocess
-import sys
 
 import pytest
-from helpers import first
+from helpers import COMMAND, cli, first
 
 import oddsmith
-
-COMMAND = [sys.executable, "-m", "oddsmith"]
-
-
-def cli(*arguments, stdin=b"", status=0):
-    result = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=60)
-    assert result.returncode == status, result.stderr
-    return (result.stderr if status else result.stdout).decode()
 
 
 def test_version():

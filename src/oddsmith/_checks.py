@@ -121,6 +121,15 @@ def phrases(name: str, value: object, most: int, longest: int) -> list[str]:
     return list(dict.fromkeys(strings))
 
 
+def logprob_limit(name: str, count: int | None, limit: int, vocab_size: int = INT32_MAX) -> None:
+    if count is not None and limit != -1 and (vocab_size if count == -1 else count) > limit:
+        raise InvalidRequestError(
+            f"{name} may be at most {limit}, got {count}{' (the whole vocabulary)' * (count == -1)}. "
+            "Raise the engine's max_logprobs; -1 lifts the limit.",
+            name,
+        )
+
+
 def priority(value: object) -> int:
     return integer("priority", value, -INT32_MAX)
 

@@ -1,7 +1,9 @@
 """Reads text as people save it."""
 
 import codecs
+import io
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from oddsmith.errors import InvalidRequestError
@@ -14,16 +16,28 @@ _MARKS = {
 }
 
 
-def read_text(path: Path | None) -> str:
+def read_lines(path: Path | None) -> Iterator[str]:
     """A file, or standard input, with its byte-order mark dropped and its lines ended by \\n."""
-    name = path or "standard input"
+    name, number = path or "standard input", 0
     try:
-        data = path.read_bytes() if path else sys.stdin.buffer.read()
-        text = data.decode(next((codec for mark, codec in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+        with open(path or sys.stdin.fileno(), "rb", closefd=bool(path)) as stream:
+            start = stream.peek(4)
+            codec = next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+            for line in io.TextIOWrapper(stream, codec, "surrogateescape"):
+                number += 1
+                if "\0" in line:
+                    raise InvalidRequestError(
+                        f"{name} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8."
+                    )
+                line.encode()  # Fails on the escapes of bad bytes, which tells their line.
+                yield line
     except OSError as error:
         raise InvalidRequestError(f"Could not read {name}: {error.strerror}.") from error
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{name} is not UTF-8 (see line {number}). Save it as UTF-8.") from error
     except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"{name} is not UTF-8 (see byte {error.start}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InvalidRequestError(f"{name} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise InvalidRequestError(f"{name} is not valid {codec.upper()}. Save it as UTF-8.") from error
+
+
+def read_text(path: Path | None) -> str:
+    return "".join(read_lines(path))

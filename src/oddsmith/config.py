@@ -75,6 +75,11 @@ class EngineArgs:
             else:
                 setattr(self, field.name, _checked(field.name, value))
 
+    def _changed(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self) if field.name != "model"}
+        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
+
 
 AsyncEngineArgs = EngineArgs
 

@@ -238,10 +238,12 @@ class SamplingParams:
         open_ended = self.use_beam_search and isinstance(self.max_tokens, _Default | None)
         return dataclasses.replace(self, max_tokens=max(_CHAT_BEAM_TOKENS, self.min_tokens)) if open_ended else self
 
+    def _changed(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(_PLAIN, name, None)}
+
     def __repr__(self) -> str:
-        plain = SamplingParams()
-        changed = (f"{name}={value!r}" for name, value in vars(self).items() if value != getattr(plain, name, None))
-        return f"SamplingParams({', '.join(changed)})"
+        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self._changed().items())})"
 
     def __copy__(self) -> Self:
         return self.clone()
@@ -396,3 +398,4 @@ _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
     "truncate_prompt_tokens": check.truncation,
     "output_kind": _output_kind,
 }
+_PLAIN = SamplingParams()

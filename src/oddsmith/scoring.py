@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from oddsmith import _checks as check
+from oddsmith._sequences import shared_length
 from oddsmith.errors import GenerationError, InvalidRequestError
-from oddsmith.outputs import LoglikelihoodOutput, PerplexityOutput, RequestOutput
+from oddsmith.outputs import LoglikelihoodOutput, Logprobs, PerplexityOutput, RequestOutput
 from oddsmith.sampling_params import SamplingParams
+from oddsmith.text.chat import message_text
 from oddsmith.text.tokenizer import Tokenizer
 
 
@@ -27,10 +29,13 @@ class Window(NamedTuple):
             detokenize=False,
         )
 
-    def read(self, output: RequestOutput) -> LoglikelihoodOutput:
+    def scores(self, output: RequestOutput) -> Logprobs:
         if output.error or output.prompt_logprobs is None:
             raise GenerationError(f"Scoring failed. {output.error}")
-        scores = output.prompt_logprobs.arrays[self.context_length :]
+        return output.prompt_logprobs[self.context_length :]
+
+    def read(self, output: RequestOutput) -> LoglikelihoodOutput:
+        scores = self.scores(output).arrays
         logprobs = scores.chosen.tolist()
         return LoglikelihoodOutput(
             math.fsum(logprobs), scores.token_ids.tolist(), logprobs, bool((scores.ranks == 1).all())
@@ -75,6 +80,31 @@ def rolling_windows(tokenizer: Tokenizer, text: object, length: int, stride: int
     for scored, end in itertools.pairwise([1, *ends]):
         start = max(0, end - length)
         yield Window(ids[start:end], scored - start)
+
+
+def assistant_turns(
+    tokenizer: Tokenizer, render: Callable[..., str], messages: list[Any]
+) -> tuple[list[int], list[int]]:
+    """A conversation's tokens, and the positions of those that the assistant wrote, its end of turn included."""
+    text = render(messages)
+    ids, positions = tokenizer.encode(text, add_special_tokens=False), set[int]()
+    for index in (index for index, message in enumerate(messages) if index and message["role"] == "assistant"):
+        before, through = render(messages[:index], add_generation_prompt=True), render(messages[: index + 1]).rstrip()
+        # Some templates add to the last turn, such as empty reasoning. What follows its words is still the same.
+        words = message_text(messages[index]).strip()
+        turn = (
+            words + through.rpartition(words)[2] if words and not text.startswith(through) else through[len(before) :]
+        )
+        if not text.startswith(before) or (start := text.find(turn, len(before))) < 0:
+            raise InvalidRequestError(
+                f"The chat template rewrites message {index} later on. Score it as a context and a continuation.",
+                "messages",
+            )
+        first, last = (tokenizer.encode(part, add_special_tokens=False) for part in (before, text[: start + len(turn)]))
+        positions.update(range(max(1, shared_length(first, ids)), min(len(last), len(ids))))
+    if not positions:
+        check.refuse("messages", messages, "a conversation with an assistant's turn to score")
+    return ids, sorted(positions)
 
 
 def join_windows(parts: list[LoglikelihoodOutput]) -> PerplexityOutput:

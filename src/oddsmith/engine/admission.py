@@ -85,7 +85,7 @@ class Admission:
         return spec
 
     def warm_up(self) -> None:
-        """Builds the grammars' token trie now. That holds the GIL for about half a second, which would stall streams."""
+        """Builds the grammars' token trie now. That holds the GIL for half a second, which would stall streams."""
         with suppress(InvalidRequestError):  # A request with a grammar will be told.
             self._grammars.compile(StructuredOutputsParams(regex="a"), "structured_outputs")
 
@@ -113,12 +113,7 @@ class Admission:
         def report(name: str, count: int | None, **fields: Any) -> Report | None:
             if count is None:
                 return None
-            if limit != -1 and (size if count == -1 else count) > limit:
-                raise InvalidRequestError(
-                    f"{name} may be at most {limit}, got {count}{' (the whole vocabulary)' * (count == -1)}. "
-                    "Raise the engine's max_logprobs; -1 lifts the limit.",
-                    name,
-                )
+            check.logprob_limit(name, count, limit, size)
             top, full_width = (0, size) if count == -1 else (min(count, size), 0)
             return Report(top, full_width=full_width, as_logits=kind == "logits", entropy=params.entropy, **fields)
 

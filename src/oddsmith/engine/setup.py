@@ -35,15 +35,14 @@ class Setup:
         self.args = args = dataclasses.replace(args)
         self.kernels = Kernels(args.num_threads)
         self.ops, self.vocabulary = NativeOps(self.kernels), Vocabulary(self.kernels)
-        download_dir = str(args.download_dir) if args.download_dir else None
-        self.files = ModelFiles(str(args.model), args.revision, download_dir)
+        self.files = ModelFiles(str(args.model), args.revision, args.download_dir)
         config = {**read_json(self.files.required("config.json")), **(args.hf_overrides or {})}
         self.model = describe(ModelConfig(config))
         require_memory(2 * self.model.weights)  # Before a download that could not be used.
         if (args.max_model_len or 0) > self.model.context_length:
             check.refuse("max_model_len", args.max_model_len, f"at most the model's {self.model.context_length}")
 
-        text_files = ModelFiles(str(args.tokenizer), None, download_dir) if args.tokenizer else self.files
+        text_files = ModelFiles(str(args.tokenizer), None, args.download_dir) if args.tokenizer else self.files
         self.tokenizer = _load_tokenizer(text_files, config, args.chat_template)
         generation = self.files.json("generation_config.json")
         self.eos_ids = self._eos_ids(generation.get("eos_token_id", config.get("eos_token_id")))

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,9 +42,9 @@ def read_json(file: Path) -> dict[str, Any]:
 class ModelFiles:
     """Fetches the small files at once, and the weights only when asked: the config may yet be refused."""
 
-    def __init__(self, model: str, revision: str | None = None, download_dir: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None = None, download_dir: object = None) -> None:
         self.name = model
-        self._download_dir = download_dir
+        self._download_dir = str(download_dir) if download_dir else None
         self.folder = Path(model).expanduser()
         self.commit: str | None = None
         if _is_folder(self.folder):
@@ -76,6 +77,14 @@ class ModelFiles:
                     tqdm_class=NoBar,
                 )
             )
+
+    def fingerprint(self) -> str:
+        """Changes if the model does. A folder's weights go by size and time, since reading them is slow."""
+        if self.commit:
+            return f"{self.name}@{self.commit}"
+        small = [(self.folder / name).read_bytes() for name in _SMALL_FILES if (self.folder / name).is_file()]
+        weights = [(file.stat().st_size, file.stat().st_mtime_ns) for file in self.weight_files()]
+        return f"files@{hashlib.sha256(repr((small, weights)).encode()).hexdigest()[:16]}"
 
     def required(self, name: str) -> Path:
         if not (self.folder / name).is_file():

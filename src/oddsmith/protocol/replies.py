@@ -1,11 +1,15 @@
 """From outputs to response bodies. A whole response is built as a stream's one and only delta would be."""
 
+import functools
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import oddsmith
+from oddsmith.engine.setup import Setup
 from oddsmith.errors import GenerationError
 from oddsmith.logprobs import json_safe
 from oddsmith.outputs import CompletionOutput, RequestOutput
@@ -25,6 +29,16 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
+
+
+def envelope(setup: Setup, id: str, model: str) -> Json:
+    fingerprint = f"oddsmith-{_version()}-{setup.kernels.isa}"
+    return {"id": id, "created": int(time.time()), "model": model, "system_fingerprint": fingerprint}
+
+
+@functools.cache
+def _version() -> str:
+    return oddsmith.__version__
 
 
 class Reply(ABC):
@@ -199,3 +213,10 @@ class ChatReply(Reply):
         if choice == "required" and self._calls[index]:
             content = ""  # It can only be a further call, cut off by max_tokens.
         return content, [call(before + i, *one) for i, one in enumerate(parsed)]
+
+
+def reply_to(request: GenerationRequest, about: Json, tokenizer: Tokenizer, tokens_as_ids: bool) -> Reply:
+    """`about` is an envelope, whose id gets the route's prefix."""
+    if isinstance(request, ChatRequest):
+        return ChatReply(request, about | {"id": f"chatcmpl-{about['id']}"}, tokenizer, tokens_as_ids)
+    return CompletionReply(request, about | {"id": f"cmpl-{about['id']}"}, tokenizer, tokens_as_ids)

@@ -90,7 +90,10 @@ class Translator:
         )
         self._most_tokens = self._default_max_tokens if by_operator else None
 
-    def completion(self, request: CompletionRequest) -> Translated:
+    def translate(self, request: CompletionRequest | ChatRequest) -> Translated:
+        return self._chat(request) if isinstance(request, ChatRequest) else self._completion(request)
+
+    def _completion(self, request: CompletionRequest) -> Translated:
         prompt = request.prompt
         listed: list[Any] = (
             prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
@@ -100,7 +103,7 @@ class Translator:
         max_tokens = 16 if request.max_tokens is None else request.max_tokens
         return self._translated(request, listed, {}, logprobs=logprobs, prompt_logprobs=scores, max_tokens=max_tokens)
 
-    def chat(self, request: ChatRequest) -> Translated:
+    def _chat(self, request: ChatRequest) -> Translated:
         _require(request.logprobs or not request.top_logprobs, "top_logprobs", "top_logprobs needs logprobs=true.")
         for name in ("logprob_token_ids", "entropy"):
             scored = request.logprobs or (name == "entropy" and request.prompt_logprobs is not None)

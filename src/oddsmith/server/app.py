@@ -1,10 +1,8 @@
 """The routes."""
 
-import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import orjson
 from fastapi import APIRouter, Depends, FastAPI, Header, Response
@@ -18,8 +16,9 @@ import oddsmith
 from oddsmith import _checks as check
 from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
+from oddsmith.protocol.vetting import Vetter
 from oddsmith.server.delivery import Delivery
-from oddsmith.server.errors import ApiError, error_response
+from oddsmith.server.errors import error_response
 from oddsmith.server.gate import Gate, LimitedRoute
 from oddsmith.server.service import Service
 
@@ -29,28 +28,17 @@ _ERRORS: dict[int | str, dict[str, Any]] = {status: {"model": responses.ErrorRes
 _STREAMS: dict[int | str, dict[str, Any]] = {
     200: {"description": "With `stream`, chunks as server-sent events.", "content": {"text/event-stream": {}}}
 }
-_log = logging.getLogger("oddsmith")
 
 
 class _Routes:
     def __init__(self, service: Service) -> None:
         self._service, self._tokenizer, self._llm = service, service.tokenizer, service.llm
         self._started = int(time.time())
-        self._logged: set[str] = set()
+        self._vetter = Vetter(service.names)
 
     def _vet(self, body: requests.ModelRequest) -> dict[str, str]:
-        """Refuses another model and unsupported fields. Returns the header that names unknown ones."""
-        if body.model and body.model not in self._service.names:
-            raise ApiError(404, f"The model {check.shown(body.model)} is not served here. See /v1/models.", "model")
-        unknown = requests.unknown_fields(body)
-        for name in sorted(requests.UNSUPPORTED & unknown.keys()):
-            if unknown.pop(name) not in (None, False, "", [], {}):
-                raise InvalidRequestError(f"Oddsmith does not support {name}. Leave it out.", name)
-        names = [quote(name[:40], safe="") or "%00" for name in list(unknown)[:16]]
-        for name in names:
-            if name not in self._logged and len(self._logged) < 1000:
-                self._logged.add(name)
-                _log.warning("Requests have an unknown field, which has no effect: %s", name)
+        """Returns the header that names unknown fields."""
+        names = self._vetter.vet(body)
         return {IGNORED_HEADER: ", ".join(names)[:2000]} if names else {}
 
     def _deliver(self, body: requests.ModelRequest, parts: AsyncGenerator[bytes, None]) -> Response:

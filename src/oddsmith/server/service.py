@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,6 @@ from typing import Any, TypeVar
 
 import orjson
 
-import oddsmith
 from oddsmith import scoring
 from oddsmith._checks import in_bytes, shown
 from oddsmith.async_llm import AsyncLLM
@@ -19,7 +17,7 @@ from oddsmith.decoding.continuation import RequestSpec
 from oddsmith.engine.transcript import Transcript
 from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.outputs import RequestOutput
-from oddsmith.protocol.replies import ChatReply, CompletionReply, Reply, usage
+from oddsmith.protocol.replies import Reply, envelope, reply_to, usage
 from oddsmith.protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
 from oddsmith.protocol.translate import Translator, in_the_words_of
 from oddsmith.server.errors import busy, error_body
@@ -50,7 +48,6 @@ class Service:
         self.names = list(settings.served_model_name) or [llm._setup.files.name]
         self.translator = Translator(llm._setup, settings.trust_request_chat_template)
         self.metrics = Metrics(llm, self.names[0])
-        self._fingerprint = f"oddsmith-{oddsmith.__version__}-{llm._setup.kernels.isa}"
         self._open_bytes = 0
         # Apart from the threads that write responses, which slow admissions must not use up.
         self._admitters = ThreadPoolExecutor(8, "oddsmith-admit")
@@ -58,14 +55,8 @@ class Service:
     async def off_the_loop(self, work: Callable[[], _Result]) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._admitters, work)
 
-    def _envelope(self, prefix: str, request_id: str | None, model: str | None) -> dict[str, Any]:
-        id = f"{prefix}-{request_id or uuid.uuid4().hex}"
-        return {
-            "id": id,
-            "created": int(time.time()),
-            "model": model or self.names[0],
-            "system_fingerprint": self._fingerprint,
-        }
+    def _envelope(self, request_id: str | None, model: str | None) -> dict[str, Any]:
+        return envelope(self.llm._setup, request_id or uuid.uuid4().hex, model or self.names[0])
 
     def _check_fan_out(self, sequences: int, param: str) -> None:
         if sequences > (limit := self.settings.max_sequences_per_request):
@@ -79,11 +70,7 @@ class Service:
         """The requests for the engine, and how many logprobs their JSON could hold."""
         with in_the_words_of(request):
             is_chat = isinstance(request, ChatRequest)
-            translated = (
-                self.translator.chat(request)
-                if isinstance(request, ChatRequest)
-                else self.translator.completion(request)
-            )
+            translated = self.translator.translate(request)
             params = translated.params
             self._check_fan_out(
                 len(translated.prompts) * (params.best_of or params.n),
@@ -143,14 +130,9 @@ class Service:
     async def generate(
         self, request: CompletionRequest | ChatRequest, request_id: str | None
     ) -> AsyncGenerator[bytes, None]:
-        is_chat, as_ids = isinstance(request, ChatRequest), self.settings.return_tokens_as_token_ids
-        envelope = self._envelope("chatcmpl" if is_chat else "cmpl", request_id or request.request_id, request.model)
-        transcripts, entries = await self.off_the_loop(lambda: self._admit(request, envelope["id"]))
-        reply: Reply
-        if isinstance(request, ChatRequest):
-            reply = ChatReply(request, envelope, self.tokenizer, as_ids)
-        else:
-            reply = CompletionReply(request, envelope, self.tokenizer, as_ids)
+        about = self._envelope(request_id or request.request_id, request.model)
+        transcripts, entries = await self.off_the_loop(lambda: self._admit(request, about["id"]))
+        reply = reply_to(request, about, self.tokenizer, self.settings.return_tokens_as_token_ids)
         with self._reserving(transcripts, entries):
             if not request.stream:
                 outputs = await self._final_outputs(transcripts)
@@ -167,7 +149,7 @@ class Service:
             yield b"".join(map(_event, ending)) + b"data: [DONE]\n\n"
 
     async def loglikelihood(self, request: LoglikelihoodRequest, request_id: str | None) -> AsyncGenerator[bytes, None]:
-        envelope = self._envelope("score", request_id, request.model)
+        about = self._envelope(f"score-{request_id or uuid.uuid4().hex}", request.model)
         self._check_fan_out(len(request.requests), "requests")
 
         def admit() -> tuple[list[scoring.Window], list[Transcript]]:
@@ -178,7 +160,7 @@ class Service:
                 requests = [
                     ({"prompt_token_ids": w.token_ids, "cache_salt": request.cache_salt}, w.params) for w in windows
                 ]
-                return windows, self.llm._admit(requests, envelope["id"], priority=request.priority or 0)
+                return windows, self.llm._admit(requests, about["id"], priority=request.priority or 0)
             except InvalidRequestError as error:
                 error.param = "priority" if error.param == "priority" else "requests"
                 raise
@@ -190,7 +172,7 @@ class Service:
             counts = usage(
                 sum(len(w.token_ids) for w in windows), 0, sum(output.num_cached_tokens for output in outputs)
             )
-            yield orjson.dumps({**envelope, "object": "list", "data": data, "usage": counts})
+            yield orjson.dumps({**about, "object": "list", "data": data, "usage": counts})
 
 
 async def _events(reply: Reply, index: int, delta: RequestOutput, spec: RequestSpec) -> bytes:

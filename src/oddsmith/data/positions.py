@@ -1,0 +1,42 @@
+"""Logprobs as the lists of structs that schema.py declares."""
+
+import numpy as np
+
+from oddsmith.data.schema import Row
+from oddsmith.logprobs import Floats, Logprobs
+
+
+def as_positions(logprobs: Logprobs | None, *, as_logits: bool, impossible: float) -> list[Row | None] | None:
+    """One entry for each token, or None where it has no score. `impossible` is written for -inf."""
+    if logprobs is None:
+        return None
+    arrays = logprobs.arrays
+
+    def finite(values: Floats) -> Floats:
+        return values if impossible == -np.inf else np.where(values == -np.inf, np.float32(impossible), values)
+
+    nothing: list[float | None] = [None] * len(arrays)
+    tails = nothing
+    if not as_logits and arrays.full is None:
+        tails = np.maximum(0, 1 - np.exp(arrays.top_values, dtype=np.float64).sum(1)).astype(np.float32).tolist()
+    entropies = nothing if arrays.entropy is None else arrays.entropy.tolist()
+    tokens, ranks, chosen = arrays.token_ids.tolist(), arrays.ranks.tolist(), finite(arrays.chosen).tolist()
+
+    def position(at: int) -> Row:
+        decode = logprobs._decoder(at)
+        alternatives = zip(arrays.top_ids[at].tolist(), finite(arrays.top_values[at]).tolist(), strict=True)
+        return {
+            "token_id": tokens[at],
+            "logprob": chosen[at],
+            "rank": ranks[at],
+            "decoded_token": decode(tokens[at]),
+            "top": [
+                {"token_id": token, "logprob": value, "rank": rank, "decoded_token": decode(token)}
+                for rank, (token, value) in enumerate(alternatives, 1)
+            ],
+            "tail_probability": tails[at],
+            "entropy": entropies[at],
+            "full": None if arrays.full is None else finite(arrays.full[at]),
+        }
+
+    return [position(at) if rank else None for at, rank in enumerate(ranks)]

@@ -1,0 +1,82 @@
+"""The engine as a step of a Ray Data pipeline."""
+
+import math
+from typing import Any
+
+from oddsmith import _checks as check
+from oddsmith.data.actor import EngineActor, RowFunction
+from oddsmith.data.config import EngineProcessorConfig, warn_not_a_stage
+from oddsmith.data.ray_start import start_ray
+
+# Ray's default has no limit, so a row that always crashes its actor would never let the job end.
+_MAX_TASK_RETRIES = 3
+
+
+def map_on_actors(dataset: Any, actor: type, config: EngineProcessorConfig, **arguments: Any) -> Any:
+    """Makes each actor as `actor(config, neighbours=..., **arguments)`, and calls it with Arrow tables."""
+    import ray
+
+    fewest, most = config.concurrency if isinstance(config.concurrency, tuple) else (config.concurrency,) * 2
+    cpus = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")] or [1]
+    neighbours = math.ceil(most / len(cpus))
+    # Reading and writing need a whole CPU, and hang without one. The engine's threads do not follow the reservation.
+    resources = {"num_cpus": math.floor(100 * min(1, max(0, min(cpus) - 1) / neighbours)) / 100}
+    optional = {name: getattr(config, name) for name in ("accelerator_type", "runtime_env")}
+    return dataset.map_batches(
+        actor,
+        fn_constructor_kwargs={"config": config, "neighbours": neighbours, **arguments},
+        batch_size=config.batch_size,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(
+            min_size=fewest,
+            max_size=most,
+            max_concurrent_calls_per_actor=config.max_concurrent_batches,
+            max_tasks_in_flight_per_actor=config.max_tasks_in_flight_per_actor or 2 * config.max_concurrent_batches,
+            enable_true_multi_threading=True,
+        ),
+        max_task_retries=_MAX_TASK_RETRIES,
+        **resources,
+        **{name: value for name, value in optional.items() if value is not None},
+    )
+
+
+class Processor:
+    """Takes a Dataset and gives a Dataset, lazily. `build_processor` makes one."""
+
+    def __init__(
+        self, config: EngineProcessorConfig, preprocess: RowFunction | None, postprocess: RowFunction | None
+    ) -> None:
+        self.config, self._functions = config, {"preprocess": preprocess, "postprocess": postprocess}
+
+    def __call__(self, dataset: Any) -> Any:
+        # A task works through its batches one by one, so only small blocks put several in flight.
+        blocks = dataset.repartition(target_num_rows_per_block=self.config.batch_size)
+        return map_on_actors(blocks, EngineActor, self.config, **self._functions)
+
+
+def build_processor(
+    config: EngineProcessorConfig,
+    preprocess: RowFunction | None = None,
+    postprocess: RowFunction | None = None,
+    preprocess_map_kwargs: dict[str, Any] | None = None,
+    postprocess_map_kwargs: dict[str, Any] | None = None,
+    builder_kwargs: dict[str, Any] | None = None,
+) -> Processor:
+    """Starts Ray, if this process has not yet."""
+    if not isinstance(config, EngineProcessorConfig):
+        check.refuse("config", config, "an EngineProcessorConfig")
+    for name, function, options in [
+        ("preprocess", preprocess, preprocess_map_kwargs),
+        ("postprocess", postprocess, postprocess_map_kwargs),
+    ]:
+        if function is not None and (not callable(function) or isinstance(function, type)):
+            check.refuse(name, function, "a function from a row to a dict")
+        if options:
+            warn_not_a_stage(f"{name}_map_kwargs")
+    for name in builder_kwargs or {}:
+        check.one_of("builder_kwargs", name, ["chat_template_kwargs"])
+    config = config.model_copy(
+        update={"chat_template_stage": config.chat_template_stage.model_copy(update=builder_kwargs)}
+    )
+    start_ray()
+    return Processor(config, preprocess, postprocess)

@@ -1,0 +1,67 @@
+"""A row's cells as Python values, after what Arrow, NumPy and CSV have done to them."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from oddsmith import _checks as check
+from oddsmith.errors import InvalidRequestError, first_line
+from oddsmith.sampling_params import SamplingParams
+
+_FIELDS = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
+_INTEGERS = {name for name, kind in _FIELDS.items() if kind in (int, int | None)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    # Arrow gives each dict of a column the keys of all the others, as nulls. Only one null can be meant.
+    present = {key: _plain(item) for key, item in value.items() if item is not None}
+    return present or ({"const": None} if list(value) == ["const"] else {})
+
+
+def nested_cell(row: Mapping[str, Any], name: str) -> Any:
+    """A list or a dict, which may also come as JSON text. None if the row has none."""
+    value = row.get(name)
+    try:
+        return (json.loads(value) if value.strip() else None) if isinstance(value, str) else _plain(value)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not valid JSON: {first_line(error)}.", name) from None
+
+
+def sampling_fields(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `SamplingParams` that a row sets."""
+    given = nested_cell(row, "sampling_params")
+    if isinstance(given, SamplingParams):
+        return given._changed()
+    fields = {name: v for name, v in check.mapping("sampling_params", given or {}).items() if v is not None}
+    for name, value in fields.items():
+        if name not in _FIELDS:
+            check.refuse("sampling_params", name, "fields of SamplingParams")
+        # A column of integers turns to floats beside a null or a float. From 2**53, it may have changed.
+        if name in _INTEGERS and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            fields[name] = int(value)
+    if isinstance(fields.get("logit_bias"), list):  # An Arrow map.
+        with suppress(TypeError, ValueError):
+            fields["logit_bias"] = dict(fields["logit_bias"])
+    return fields
+
+
+def as_text(params: SamplingParams) -> str:
+    """The fields that are not at their defaults, as JSON."""
+
+    def spelled(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return {name: field for name, field in vars(value).items() if field not in (None, False)}
+        return getattr(value, "__qualname__", None) or type(value).__qualname__
+
+    changed = {name: value for name, value in params._changed().items() if name not in ("seed", "output_kind")}
+    return json.dumps(changed, default=spelled, skipkeys=True)

@@ -1,0 +1,142 @@
+"""The columns that a job adds to its rows, and where they came from."""
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+import oddsmith
+from oddsmith.data.config import Task
+from oddsmith.engine.setup import Setup
+from oddsmith.errors import InvalidRequestError
+
+SCHEMA_VERSION = 1
+ERROR = "__inference_error__"
+Row = dict[str, Any]
+
+_METADATA_KEY = b"oddsmith"
+_IDS = pa.list_(pa.int32())
+_TOKEN = {"token_id": pa.int32(), "logprob": pa.float32(), "rank": pa.int32(), "decoded_token": pa.string()}
+_POSITIONS = pa.list_(
+    pa.struct(
+        {
+            **_TOKEN,
+            "top": pa.list_(pa.struct(_TOKEN)),
+            "tail_probability": pa.float32(),
+            "entropy": pa.float32(),
+            "full": pa.list_(pa.float32()),
+        }
+    )
+)
+_ENDING = {"finish_reason": pa.string(), "stop_reason": pa.string(), "cumulative_logprob": pa.float64()}
+_COMPLETION = {"text": pa.string(), "token_ids": _IDS, **_ENDING, "score": pa.float64(), "logprobs": _POSITIONS}
+_TIMES = ("arrival_time", "first_scheduled_time", "first_token_time", "finished_time")
+_TASK_COLUMNS: dict[Task, dict[str, Any]] = {
+    "generate": {
+        "prompt": pa.string(),
+        "generated_text": pa.string(),
+        "generated_tokens": _IDS,
+        "num_generated_tokens": pa.int64(),
+        **_ENDING,
+        "logprobs": _POSITIONS,
+        "prompt_logprobs": _POSITIONS,
+        "completions": pa.list_(pa.struct(_COMPLETION)),
+        "seed": pa.uint64(),
+        "embeddings": pa.list_(pa.float32()),
+    },
+    "score": {
+        "cumulative_logprob": pa.float64(),
+        "perplexity": pa.float64(),
+        "is_greedy": pa.bool_(),
+        "num_scored_tokens": pa.int64(),
+        "scored_positions": _IDS,
+        "logprobs": _POSITIONS,
+    },
+    "classify": {
+        "predicted_label": pa.string(),
+        "label_scores": pa.list_(
+            pa.struct({"label": pa.string(), "logprob": pa.float64(), "probability": pa.float64()})
+        ),
+    },
+}
+_SHARED_COLUMNS = {
+    "prompt_token_ids": _IDS,
+    "num_input_tokens": pa.int64(),
+    "params": pa.string(),
+    "request_id": pa.int64(),
+    "batch_uuid": pa.string(),
+    "time_taken_llm": pa.float64(),
+    "metrics": pa.struct(dict.fromkeys(_TIMES, pa.float64())),
+    ERROR: pa.string(),
+}
+
+
+def output_types(task: Task) -> dict[str, Any]:
+    return {**_TASK_COLUMNS[task], **_SHARED_COLUMNS}
+
+
+def empty_value(kind: Any) -> Any:
+    """What a failed row has. A number that is not a count is null, so that it enters no average."""
+    if pa.types.is_list(kind):
+        return []
+    return "" if pa.types.is_string(kind) else 0 if pa.types.is_integer(kind) else None
+
+
+def sample_value(kind: Any) -> Any:
+    """A value with nothing empty in it."""
+    if pa.types.is_list(kind):
+        return [sample_value(kind.value_type)]
+    if pa.types.is_struct(kind):
+        return {field.name: sample_value(field.type) for field in kind}
+    return pa.scalar(1).cast(kind).as_py()
+
+
+def kept_name(name: str, outputs: Collection[str], inputs: Collection[str]) -> str:
+    """Where an input column goes, if an output column has its name."""
+    if name in outputs and name != "prompt":
+        while name in outputs or name in inputs:
+            name = f"input_{name}"
+    return name
+
+
+def provenance(setup: Setup, task: Task) -> Row:
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "version": oddsmith.__version__,
+        "model": setup.files.name,
+        "revision": setup.files.commit,
+        "instruction_set": setup.kernels.isa,
+        "task": task,
+        "logprobs_mode": setup.args.logprobs_mode,
+        "engine": setup.args._changed(),
+    }
+
+
+def with_provenance(table: Any, source: Row) -> Any:
+    """`table` may be a schema, too."""
+    metadata = {_METADATA_KEY: json.dumps(source, default=str, sort_keys=True)}
+    return table.with_metadata(metadata) if isinstance(table, pa.Schema) else table.replace_schema_metadata(metadata)
+
+
+def provenance_of(schema: Any) -> Row | None:
+    found = (schema.metadata or {}).get(_METADATA_KEY)
+    return found and json.loads(found)
+
+
+def sidecar(output: Path) -> Path:
+    """JSON Lines has no place for metadata, so it lies beside."""
+    return output.with_name(f"{output.name}.meta.json")
+
+
+def read_provenance(path: str | os.PathLike[str]) -> Row:
+    """Where a job's output came from. Takes a Parquet file, a folder of them, or a JSON Lines file."""
+    import pyarrow.dataset
+
+    if sidecar(Path(path)).is_file():
+        return json.loads(sidecar(Path(path)).read_bytes())  # type: ignore[no-any-return]
+    if found := provenance_of(pyarrow.dataset.dataset(path).schema):
+        return found
+    raise InvalidRequestError(f"{path} does not say where it came from: an Oddsmith job did not write it.", "path")

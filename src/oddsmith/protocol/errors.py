@@ -1,0 +1,38 @@
+"""OpenAI's error shape."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
+
+import pydantic
+
+from oddsmith._checks import shown
+from oddsmith.errors import EngineDeadError, InvalidRequestError, OddsmithError
+
+
+class UnknownModelError(InvalidRequestError):
+    pass
+
+
+def invalid_body(problems: Sequence[Any], skip: int = 0) -> InvalidRequestError:
+    """From pydantic's list. The first `skip` parts of a location lie outside the body."""
+    field = problems[0]["loc"][skip : skip + 1]
+    # A union fails once for each of its members, and the one that got furthest is the one that was meant.
+    problem = max((p for p in problems if p["loc"][skip : skip + 1] == field), key=lambda p: len(p["loc"]))
+    path = [str(part)[:60] for part in problem["loc"][skip:] if "[" not in str(part) and part not in ("str", "Tool")]
+    got = "" if problem["type"] == "missing" else f", got {shown(problem.get('input'))}"
+    param = next((part for part in field if isinstance(part, str)), None)
+    return InvalidRequestError(f"{'.'.join(path) or 'The body'}: {problem['msg']}{got}.", param)
+
+
+def describe(error: OddsmithError | pydantic.ValidationError) -> tuple[int, str, str | None]:
+    """The status, the message and the field at fault."""
+    if isinstance(error, pydantic.ValidationError):
+        error = invalid_body(error.errors())
+    status = 404 if isinstance(error, UnknownModelError) else 503 if isinstance(error, EngineDeadError) else 400
+    return status, str(error), getattr(error, "param", None)
+
+
+def error_body(status: int, message: str, param: str | None) -> dict[str, Any]:
+    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
