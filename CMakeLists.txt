@@ -17,8 +17,8 @@ function(add_kernels isa)
   set(target _kernels_${isa})
   # Symbols stay, for profilers.
   nanobind_add_module(${target} NOMINSIZE NOSTRIP
-    csrc/attention.cpp csrc/bindings.cpp csrc/linear.cpp csrc/memory.cpp csrc/norm.cpp
-    csrc/thread_pool.cpp csrc/vocabulary.cpp)
+    csrc/attention.cpp csrc/bindings.cpp csrc/int8.cpp csrc/linear.cpp csrc/memory.cpp
+    csrc/norm.cpp csrc/thread_pool.cpp csrc/vocabulary.cpp)
   target_compile_definitions(${target} PRIVATE ODDSMITH_MODULE=${target})
   # Left free to fuse multiplies and adds, the compiler would round a loop's body and its tail differently.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})

@@ -26,4 +26,7 @@ inline Floats activate(Activation activation, Floats x) {
   return x;
 }
 
+// cap * tanh(x / cap)
+inline Floats soft_cap(Floats x, float cap) { return cap - 2 * cap / (exponential(x * (2 / cap)) + 1.0f); }
+
 }  // namespace ODDSMITH_NAMESPACE

@@ -1,9 +1,11 @@
 // Causal grouped-query attention over a paged cache, with the rotary embedding applied on the way in.
 //
-// Keys and values are always read back from the cache, and every sum runs in position order from
-// position 0. So a token's result does not depend on how its sequence was cut into steps.
+// Keys and values are always read back from the cache. Positions are cut into fixed segments, each
+// summed in order and then folded into those before it. So a token's result does not depend on how
+// its sequence was cut into steps, nor on whether one thread took its segments or many did.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "thread_pool.h"
@@ -11,6 +13,7 @@
 namespace ODDSMITH_NAMESPACE {
 
 constexpr Index kBlockSize = 16;
+using Half = uint16_t;
 
 // The cache is [blocks, layers, kv_heads, 2, kBlockSize * padded_dim]: a page of keys, then one of
 // values. Keys lie dimension by dimension and values token by token, so in both products each lane
@@ -18,10 +21,13 @@ constexpr Index kBlockSize = 16;
 struct Heads {
   Index query_heads, kv_heads, dim;
   float scale;
+  Index window;    // How many positions a token sees, its own included; 0 for all.
+  float soft_cap;  // On the scores; 0 for none.
 
   Index group() const { return query_heads / kv_heads; }
   Index padded_dim() const { return round_up(dim, 16); }
   Index page() const { return kBlockSize * padded_dim(); }
+  Index first_seen(Index position) const { return window && position >= window ? position - window + 1 : 0; }
   Index qkv_width() const { return (query_heads + 2 * kv_heads) * dim; }
 };
 
@@ -35,29 +41,30 @@ struct Span {
 class AttentionPlan {
  public:
   // Rotates dimension i with dimension i + frequencies.size(); with no frequencies, nothing.
-  AttentionPlan(Heads heads, std::vector<Span> spans, const std::vector<float>& frequencies);
+  AttentionPlan(Heads heads, std::vector<Span> spans, const std::vector<float>& frequencies,
+                float rotary_scale);
 
   const Heads& heads() const { return heads_; }
   Index rows() const { return rows_; }
   Index highest_block() const { return highest_block_; }
 
   // `layer` is the layer's part of block 0, and `block_stride` leads to the next block's.
-  void run(ThreadPool& pool, const float* qkv, float* layer, Index block_stride, float* out) const;
+  template <class Item>
+  void run(ThreadPool& pool, const float* qkv, Item* layer, Index block_stride, float* out) const;
 
  private:
   // The tokens that one task attends for, on one key head.
   struct Chunk {
     Index span, row, start, count;
   };
-  struct Pages;
-
-  void rotate(const float* from, Index row, float scale, float* to) const;
-  void write(const Chunk& chunk, Index kv_head, const float* qkv, const Pages& pages) const;
-  void attend(const Chunk& chunk, Index kv_head, const float* qkv, const Pages& pages, float* out) const;
+  template <class Item>
+  class Layer;
 
   Heads heads_;
   std::vector<Span> spans_;
   std::vector<Chunk> chunks_;
+  // For when there are too few chunks to go round: (chunk, position) for each segment that each sees.
+  std::vector<std::pair<Index, Index>> segments_;
   bool has_split_span_ = false;
   Index rows_ = 0, highest_block_ = -1, pairs_;
   std::vector<float> cosines_, sines_;  // [rows, pairs]

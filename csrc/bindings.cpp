@@ -14,6 +14,7 @@
 #endif
 
 #include "attention.h"
+#include "int8.h"
 #include "linear.h"
 #include "memory.h"
 #include "norm.h"
@@ -70,10 +71,11 @@ struct PackedMatrix {
 };
 
 // `allocate(bytes)` supplies zeroed memory, so the caller decides where weights lie.
-void init_matrix(PackedMatrix* self, WeightType type, Index outputs, Index inputs, bool gated,
-                 const nb::callable& allocate) {
+void init_matrix(PackedMatrix* self, WeightType type, Arithmetic arithmetic, Index outputs, Index inputs,
+                 bool gated, const nb::callable& allocate) {
   require(within(outputs, 1, kMaxSize) && within(inputs, 1, kMaxSize), "a matrix side is out of range");
-  Matrix matrix{type, outputs, inputs, gated, nullptr};
+  require(arithmetic != Arithmetic::kInt8Dot || has_byte_dot(), "this CPU has no dot product of bytes");
+  Matrix matrix{type, arithmetic, outputs, inputs, gated, nullptr};
   auto storage = nb::cast<Array<uint8_t, 1>>(allocate(matrix.bytes()), false);
   require(extent(storage, 0) >= matrix.bytes(), "the storage is too small");
   matrix.data = reinterpret_cast<char*>(storage.data());
@@ -129,16 +131,33 @@ auto norm(ThreadPool& pool, const Array<const float, 2>& x, const Array<const fl
   return out;
 }
 
-void init_heads(Heads* self, Index query_heads, Index kv_heads, Index dim, float scale) {
+void norm_heads(ThreadPool& pool, const Array<float, 2>& x, Index first, Index count,
+                const Array<const float, 1>& weight, const Bias& bias, float epsilon, bool centered) {
+  Index width = extent(weight, 0);
+  require(within(width, 1, kMaxSize) && within(first, 0, kMaxSize) &&
+              within(count, 0, extent(x, 1) / width - first),
+          "the heads lie outside x");
+  Norm settings{width, weight.data(), checked_bias(bias, width), epsilon, centered};
+  without_gil(
+      [&] { normalize_heads(pool, settings, x.data() + first * width, extent(x, 0), extent(x, 1), count); });
+}
+
+void cap_softly(ThreadPool& pool, const Array<float, 2>& x, float cap) {
+  without_gil([&] { apply_soft_cap(pool, x.data(), x.size(), cap); });
+}
+
+void init_heads(Heads* self, Index query_heads, Index kv_heads, Index dim, float scale, Index window,
+                float cap) {
+  require(window >= 0, "the window is negative");
   require(within(query_heads, 1, 4096) && within(kv_heads, 1, 4096) && within(dim, 1, 4096),
           "a head count or size is out of range");
   require(query_heads % kv_heads == 0, "the query heads do not divide among the key heads");
-  new (self) Heads{query_heads, kv_heads, dim, scale};
+  new (self) Heads{query_heads, kv_heads, dim, scale, window, cap};
 }
 
 void init_plan(AttentionPlan* self, const Heads& heads,
                std::vector<std::tuple<Index, Index, std::vector<Index>>> spans,
-               const std::vector<float>& frequencies) {
+               const std::vector<float>& frequencies, float rotary_scale) {
   require(2 * Index(frequencies.size()) <= heads.dim, "there are more frequencies than pairs of dimensions");
   std::vector<Span> checked;
   for (auto& [start, count, blocks] : spans) {
@@ -147,11 +166,12 @@ void init_plan(AttentionPlan* self, const Heads& heads,
     for (Index block : blocks) require(block >= 0, "a block id is negative");
     checked.push_back({start, count, std::move(blocks)});
   }
-  new (self) AttentionPlan(heads, std::move(checked), frequencies);
+  new (self) AttentionPlan(heads, std::move(checked), frequencies, rotary_scale);
 }
 
+template <class Item>
 auto attention(ThreadPool& pool, const Array<const float, 2>& qkv, const AttentionPlan& plan,
-               const Array<float, 5>& cache, Index layer) {
+               const Array<Item, 5>& cache, Index layer) {
   const Heads& heads = plan.heads();
   require(extent(qkv, 0) == plan.rows() && extent(qkv, 1) == heads.qkv_width(), "qkv has the wrong shape");
   require(extent(cache, 2) == heads.kv_heads && extent(cache, 3) == 2 && extent(cache, 4) == heads.page(),
@@ -239,12 +259,17 @@ std::vector<std::string> supported_isas() {
 void define(nb::module_& module) {
   module.attr("BLOCK_SIZE") = kBlockSize;
   module.def("supported_isas", supported_isas);
+  module.def("has_byte_dot", has_byte_dot);
   module.def("mask", mask, "row"_a.noconvert(), "allowed"_a);
 
   nb::enum_<WeightType>(module, "WeightType")
       .value("bfloat16", WeightType::kBfloat16)
       .value("float16", WeightType::kFloat16)
       .value("float32", WeightType::kFloat32);
+  nb::enum_<Arithmetic>(module, "Arithmetic")
+      .value("float", Arithmetic::kFloat)
+      .value("int8", Arithmetic::kInt8)
+      .value("int8_dot", Arithmetic::kInt8Dot);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)
@@ -269,7 +294,11 @@ void define(nb::module_& module) {
       .def("linear", linear, "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a)
       .def("add_linear", add_linear, "sum"_a.noconvert(), "x"_a, "matrix"_a, "bias"_a.none())
       .def("norm", norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centered"_a)
-      .def("attention", attention, "qkv"_a, "plan"_a, "cache"_a.noconvert(), "layer"_a)
+      .def("norm_heads", norm_heads, "x"_a.noconvert(), "first"_a, "count"_a, "weight"_a, "bias"_a.none(),
+           "epsilon"_a, "centered"_a)
+      .def("soft_cap", cap_softly, "x"_a.noconvert(), "cap"_a)
+      .def("attention", attention<float>, "qkv"_a, "plan"_a, "cache"_a.noconvert(), "layer"_a)
+      .def("attention_on_halves", attention<Half>, "qkv"_a, "plan"_a, "cache"_a.noconvert(), "layer"_a)
       .def("summarize", summarize)
       .def("draw", draw, "rows"_a.noconvert(), "settings"_a);
 }

@@ -11,10 +11,16 @@ namespace ODDSMITH_NAMESPACE {
 
 enum class WeightType { kBfloat16, kFloat16, kFloat32 };
 
+// Both integer kinds give the same bits. The second needs a CPU with a dot product of bytes.
+enum class Arithmetic { kFloat, kInt8, kInt8Dot };
+
 constexpr int kPanelWidth = 2 * kLanes;
+// Quantised inputs come in groups, each with a scale. A panel has a bfloat16 one for each output.
+constexpr int kGroup = 32, kGroupBytes = kPanelWidth * (kGroup + 2);
 
 struct Matrix {
-  WeightType type;
+  WeightType type;  // As the checkpoint has them.
+  Arithmetic arithmetic;
   Index outputs, inputs;
   // A gated matrix has 2 * outputs rows: the gates, then the values that they scale. A panel pairs
   // a vector of each, so the product is taken before anything is stored.
@@ -25,7 +31,11 @@ struct Matrix {
   Index item_bytes() const { return type == WeightType::kFloat32 ? 4 : 2; }
   Index outputs_per_panel() const { return gated ? kLanes : kPanelWidth; }
   Index panels() const { return ceil_div(outputs, outputs_per_panel()); }
-  Index panel_bytes() const { return inputs * kPanelWidth * item_bytes(); }
+  bool quantized() const { return arithmetic != Arithmetic::kFloat; }
+  Index groups() const { return ceil_div(inputs, kGroup); }
+  Index panel_bytes() const {
+    return quantized() ? groups() * kGroupBytes : inputs * kPanelWidth * item_bytes();
+  }
   Index bytes() const { return panels() * panel_bytes(); }
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "activation.h"
+
 namespace ODDSMITH_NAMESPACE {
 namespace {
 
@@ -29,14 +31,33 @@ void normalize_row(const Norm& norm, const float* x, float* out) {
   }
 }
 
+template <class Body>
+void for_each_row(ThreadPool& pool, Index rows, Index width, Body body) {
+  Index rows_per_task = ceil_div(kValuesPerTask, width);
+  pool.run(ceil_div(rows, rows_per_task), [&](Index task) {
+    for (Index r = task * rows_per_task; r < std::min(rows, (task + 1) * rows_per_task); r++) body(r);
+  });
+}
+
 }  // namespace
 
 void normalize(ThreadPool& pool, const Norm& norm, const float* x, Index rows, float* out) {
-  Index rows_per_task = ceil_div(kValuesPerTask, norm.width);
-  pool.run(ceil_div(rows, rows_per_task), [&](Index task) {
-    for (Index r = task * rows_per_task; r < std::min(rows, (task + 1) * rows_per_task); r++) {
-      normalize_row(norm, x + r * norm.width, out + r * norm.width);
-    }
+  for_each_row(pool, rows, norm.width,
+               [&](Index r) { normalize_row(norm, x + r * norm.width, out + r * norm.width); });
+}
+
+void normalize_heads(ThreadPool& pool, const Norm& norm, float* x, Index rows, Index row_stride,
+                     Index count) {
+  for_each_row(pool, rows * count, norm.width, [&](Index r) {
+    float* head = x + r / count * row_stride + r % count * norm.width;
+    normalize_row(norm, head, head);
+  });
+}
+
+void apply_soft_cap(ThreadPool& pool, float* x, Index count, float cap) {
+  for_each_row(pool, ceil_div(count, kLanes), kLanes, [&](Index vector) {
+    Index at = vector * kLanes;
+    store_up_to(x + at, count - at, soft_cap(load_up_to(x + at, count - at), cap));
   });
 }
 

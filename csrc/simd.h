@@ -123,6 +123,23 @@ inline Floats widen_halves(const void* from) {
 #endif
 }
 
+// Rounds to the nearest float16, and to infinity past the largest.
+inline uint16_t to_half(float x) {
+#if defined(__F16C__)
+  return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  __fp16 half = x;
+  return load<uint16_t>(&half);
+#else
+  uint32_t bits = load<uint32_t>(&x), sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
+  if (magnitude >= 0x47800000) return sign | (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00);
+  if (magnitude >= 0x38800000) return sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // A subnormal counts in 2^-24, which is the last place of a float32 beside 0.5.
+  float aligned = load<float>(&magnitude) + 0.5f;
+  return sign | (load<uint32_t>(&aligned) & 0x7ff);
+#endif
+}
+
 // Passes over a NaN in `b`.
 inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 

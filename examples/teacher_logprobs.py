@@ -50,6 +50,4 @@ processor(dataset).write_parquet(str(args.output.resolve()), mode="error")
 
 row = next(pyarrow.parquet.ParquetFile(next(args.output.iterdir())).iter_batches(1)).to_pylist()[0]
 print("Teacher:", read_provenance(args.output)["model"])
-print(
-    f"{len(row['positions'])} tokens in row 0; the top {args.k} miss at most {max(row['tail_probability']):.1%}."
-)
+print(f"{len(row['positions'])} tokens in row 0; the top {args.k} miss at most {max(row['tail_probability']):.1%}.")

@@ -2,6 +2,8 @@ import random
 import subprocess
 import sys
 
+import numpy as np
+
 from oddsmith import LLM, RequestOutputKind, SamplingParams
 from oddsmith.engine.runner import block_bytes
 
@@ -74,3 +76,10 @@ def cli(*arguments, stdin=b"", status=0):
     result = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=120)
     assert result.returncode == status, result.stderr
     return (result.stderr if status else result.stdout).decode()
+
+
+def assert_exact(llm, oracle, tokens):
+    logprobs = run(llm, tokens, max_tokens=0, prompt_logprobs=-1).prompt_logprobs.arrays.full
+    error = np.abs(logprobs[1:] - oracle.logprobs(tokens)[:-1]).max()
+    print(f"largest error: {error:.2g}")
+    assert error < 1e-3

@@ -2,6 +2,34 @@
 
 import numpy as np
 
+from oddsmith.backends.ops import AttentionShape
+
+ATTENTION_SHAPES = [
+    AttentionShape(heads, kv_heads, dim, dim**-0.5, tuple(0.7**i for i in range(pairs)), **options)
+    for heads, kv_heads, dim, pairs, options in [
+        (1, 1, 1, 0, {"window": 1}),
+        (6, 2, 10, 5, {"window": 7, "soft_cap": 2.0}),
+        (3, 3, 64, 32, {}),
+        (7, 1, 82, 20, {"window": 300, "rotary_scale": 1.2}),
+        (50, 1, 4, 2, {}),
+    ]
+]
+
+
+def plain_attention(shape, qkv, cache_dtype="float64"):
+    length, pairs, group = len(qkv), len(shape.rotary_frequencies), shape.query_heads // shape.kv_heads
+    heads = qkv.astype(np.float64).reshape(length, -1, shape.head_dim).transpose(1, 0, 2)
+    q, k, v = np.split(heads, [shape.query_heads, shape.query_heads + shape.kv_heads])
+    angles = np.outer(np.arange(length, dtype=np.float32), np.float32(shape.rotary_frequencies)).astype(np.float64)
+    for part in (q, k):
+        turned = (part[..., :pairs] + 1j * part[..., pairs : 2 * pairs]) * np.exp(1j * angles) * shape.rotary_scale
+        part[..., :pairs], part[..., pairs : 2 * pairs] = turned.real, turned.imag
+    k, v = (part.astype(cache_dtype).astype(np.float64).repeat(group, 0) for part in (k, v))
+    scores = q @ k.transpose(0, 2, 1) * shape.scale
+    weights = np.tril(np.exp(shape.soft_cap * np.tanh(scores / shape.soft_cap) if shape.soft_cap else scores))
+    weights = np.triu(weights, 1 - (shape.window or length))
+    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(length, -1)
+
 
 def log_softmax(logits):
     shifted = np.asarray(logits, np.float64) - np.max(logits, axis=-1, keepdims=True)
@@ -22,11 +50,13 @@ def filtered(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0):
 
 
 class Oracle:
-    def __init__(self, model):
+    def __init__(self, model, **options):
         import torch
         import transformers
 
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float64).requires_grad_(False)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float64, **options
+        ).requires_grad_(False)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self._tensor = torch.tensor
 

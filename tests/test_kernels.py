@@ -1,15 +1,17 @@
 """The model's kernels against NumPy in float64, on each instruction set that this CPU has."""
 
+import itertools
 import math
 import os
 import threading
 
 import numpy as np
 import pytest
+from reference import ATTENTION_SHAPES, plain_attention
 
 from oddsmith.backends.native.kernels import Kernels, supported_isas
 from oddsmith.backends.native.ops import NativeOps
-from oddsmith.backends.ops import AttentionShape, Span
+from oddsmith.backends.ops import AttentionShape, CacheShape, Span
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -91,39 +93,80 @@ def test_norm(ops, width, centered):
     np.testing.assert_allclose(ops.norm(x, ops.load_norm(weight, bias, 1e-5, centered)), expected, atol=1e-5)
 
 
-def plain_attention(shape, qkv):
-    length, pairs, group = len(qkv), len(shape.rotary_frequencies), shape.query_heads // shape.kv_heads
-    heads = qkv.astype(np.float64).reshape(length, -1, shape.head_dim).transpose(1, 0, 2)
-    q, k, v = np.split(heads, [shape.query_heads, shape.query_heads + shape.kv_heads])
-    angles = np.outer(np.arange(length, dtype=np.float32), np.float32(shape.rotary_frequencies)).astype(np.float64)
-    for part in (q, k):
-        turned = (part[..., :pairs] + 1j * part[..., pairs : 2 * pairs]) * np.exp(1j * angles)
-        part[..., :pairs], part[..., pairs : 2 * pairs] = turned.real, turned.imag
-    weights = np.tril(np.exp(q @ k.repeat(group, 0).transpose(0, 2, 1) * shape.scale))
-    return (weights / weights.sum(-1, keepdims=True) @ v.repeat(group, 0)).transpose(1, 0, 2).reshape(length, -1)
+def test_head_norms_and_soft_cap(ops):
+    x, weights = normal(9, 7 * 10), normal(2, 10)
+    heads = x.reshape(9, 7, 10).astype(np.float64)
+    heads[:, :5] *= weights[[0, 0, 0, 1, 1]] / np.sqrt((heads[:, :5] ** 2).mean(2, keepdims=True) + 1e-5)
+    norms = [ops.load_norm(weight, None, 1e-5, False) for weight in weights]
+    np.testing.assert_allclose(
+        ops.norm_heads(x.copy(), AttentionShape(3, 2, 10, 1), *norms), heads.reshape(9, -1), atol=1e-5
+    )
+    np.testing.assert_allclose(ops.soft_cap(x**7, 30), 30 * np.tanh(x.astype(np.float64) ** 7 / 30), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "pairs"), [(1, 1, 1, 0), (6, 2, 10, 5), (3, 3, 64, 32), (7, 1, 82, 20), (50, 1, 4, 2)]
-)
-def test_attention(ops, heads, kv_heads, dim, pairs):
-    shape = AttentionShape(heads, kv_heads, dim, dim**-0.5, tuple(0.7**i for i in range(pairs)))
-    long, short = normal(139, (heads + 2 * kv_heads) * dim), normal(5, (heads + 2 * kv_heads) * dim)
-    blocks = [7, 2, 9, 0, 4, 8, 1, 6, 3]
+def in_groups(values, stored_scale):
+    """Rounded to 8 bits in groups of 32: the integers and their scales."""
+    groups = np.pad(values.astype(np.float32), [(0, 0), (0, -values.shape[1] % 32)]).reshape(len(values), -1, 32)
+    scales = np.abs(groups).max(2, keepdims=True) / np.float32(127)
+    if stored_scale:
+        scales = ((scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
+    rounded = np.rint(groups * (1 / np.maximum(scales, 1e-30))) * scales.astype(np.float64)
+    return rounded.reshape(len(values), -1)[:, : values.shape[1]]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (17, 65), (150, 2500)])
+def test_int8(isa, dtype, outputs, inputs):
+    ops, plain = NativeOps(Kernels(3, isa), "int8"), NativeOps(Kernels(1, isa), "int8")
+    plain._arithmetic = "int8"  # Without the CPU's dot product of bytes.
+    weight, exact = stored_as(dtype, normal(outputs, inputs))
+    bias, x = normal(outputs), normal(70, inputs, seed=1)
+    x[0], x[1], x[2, 0] = 0, 1, np.nan
+    layer = ops.load_linear([weight[:3], np.asfortranarray(weight[3:])], bias)
+    together, rounded = ops.linear(x, layer), in_groups(exact, stored_scale=True)
+    assert np.isnan(together[2]).all()
+    np.testing.assert_allclose(together, in_groups(x, stored_scale=False) @ rounded.T + bias, atol=1e-4)
+    np.testing.assert_array_equal(plain.linear(x, plain.load_linear([weight], bias)), together)
+    for rows in range(14):
+        np.testing.assert_array_equal(ops.linear(x[5 : 5 + rows], layer), together[5 : 5 + rows])
+    np.testing.assert_array_equal(ops.embed(layer, [outputs - 1, 0]), rounded[[-1, 0]])
+
+
+@pytest.mark.parametrize("cache_dtype", ["float32", "float16"])
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
+def test_attention(isa, shape, cache_dtype):
+    ops, cache_shape = NativeOps(Kernels(3, isa), None, cache_dtype), CacheShape(2, shape.kv_heads, shape.head_dim)
+    width = (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim
+    long, short = normal(539, width), normal(5, width)
+    spare, *blocks = np.random.default_rng(0).permutation(35).tolist()
 
     def attend(cache, qkv, *spans):
         return ops.attention(qkv, ops.plan_attention(shape, spans), cache, 1)
 
-    whole = attend(ops.new_cache(shape, 2, 10), np.vstack([short, long]), Span(0, 5, [5]), Span(0, 139, blocks))
-    np.testing.assert_allclose(whole[:5], plain_attention(shape, short), atol=1e-5)
-    np.testing.assert_allclose(whole[5:], plain_attention(shape, long), atol=1e-5)
+    whole = attend(ops.new_cache(cache_shape, 35), np.vstack([short, long]), Span(0, 5, [spare]), Span(0, 539, blocks))
+    # A key on the edge between two float16 values can round either way.
+    tolerance = 1e-5 if cache_dtype == "float32" else 1e-3
+    np.testing.assert_allclose(whole[:5], plain_attention(shape, short, cache_dtype), atol=tolerance)
+    np.testing.assert_allclose(whole[5:], plain_attention(shape, long, cache_dtype), atol=tolerance)
 
     # In pieces, over what a failed request left behind, and with a last token that is NaN.
-    cache = ops.new_cache(shape, 2, 10)
-    cache.blocks[:] = long[-1] = np.nan
-    cuts = [(0, 1), (1, 16), (16, 17), (17, 20), (20, 131), (131, 132), (132, 139)]
+    cache = ops.new_cache(cache_shape, 35)
+    cache.region.memory[:], long[-1] = 0xFF, np.nan
+    cuts = itertools.pairwise([0, 1, 16, 17, 20, 131, 253, 258, 259, 511, 512, 513, 532, 539])
     pieces = [attend(cache, long[start:end], Span(start, end - start, blocks)) for start, end in cuts]
     np.testing.assert_array_equal(np.vstack(pieces)[:-1], whole[5:-1])
+
+
+def test_the_cache_rounds_to_float16_as_numpy_does(isa):
+    ops, shape = NativeOps(Kernels(1, isa), None, "float16"), AttentionShape(1, 1, 4096, 1.0)
+    halves = np.arange(0x7BFF, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + halves[1:]) / 2
+    values = np.concatenate([halves, -ties, np.nextafter(ties, 1e9), [65519, 65520, 1e9, np.nan]], dtype=np.float32)
+    values = np.resize(values, (24, 4096))
+    plan = ops.plan_attention(shape, [Span(0, 1, [block]) for block in range(24)])
+    seen = ops.attention(np.pad(values, [(0, 0), (8192, 0)]), plan, ops.new_cache(CacheShape(1, 1, 4096), 24), 0)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(seen, values.astype(np.float16))
 
 
 def test_bindings_refuse_what_would_read_out_of_bounds(isa):
@@ -131,7 +174,7 @@ def test_bindings_refuse_what_would_read_out_of_bounds(isa):
     ops, pool, module = NativeOps(kernels), kernels.pool, kernels.module
     layer, row = ops.load_linear([normal(4, 3)], None), normal(9)
     shape = AttentionShape(2, 1, 4, 1.0, ())
-    cache, qkv = ops.new_cache(shape, 1, 2), normal(1, 16)
+    cache, qkv = ops.new_cache(CacheShape(1, 1, 4), 2), normal(1, 16)
 
     def attend(span, qkv=qkv, cache=cache, layer=0):
         ops.attention(qkv, ops.plan_attention(shape, [span]), cache, layer)
@@ -144,15 +187,21 @@ def test_bindings_refuse_what_would_read_out_of_bounds(isa):
         (lambda: ops.embed(layer, [-1]), "outside"),
         (lambda: pool.pack(layer.matrix, 2, normal(3, 3)), "outside"),
         (lambda: pool.pack(layer.matrix, 0, normal(4, 3).astype(np.float16)), "item size"),
-        (lambda: module.Matrix(module.WeightType.float32, 9, 9, False, lambda _: np.zeros(9, np.uint8)), "too small"),
+        (
+            lambda: module.Matrix(
+                module.WeightType.float32, module.Arithmetic.float, 9, 9, False, lambda _: np.zeros(9, np.uint8)
+            ),
+            "too small",
+        ),
         (lambda: ops.norm(normal(1, 4), ops.load_norm(normal(3), None, 1e-5, False)), "wrong length"),
+        (lambda: pool.norm_heads(normal(1, 8), 1, 2, normal(4), None, 1e-5, False), "outside"),
         (lambda: attend(Span(16, 1, [0])), "too few blocks"),
         (lambda: attend(Span(-1, 1, [0])), "out of range"),
         (lambda: attend(Span(0, 1, [2])), "outside"),
         (lambda: attend(Span(0, 1, [-1])), "negative"),
         (lambda: attend(Span(0, 2, [0])), "wrong shape"),
         (lambda: attend(Span(0, 1, [0]), layer=1), "outside"),
-        (lambda: attend(Span(0, 1, [0]), cache=ops.new_cache(AttentionShape(2, 2, 4, 1.0, ()), 1, 2)), "wrong shape"),
+        (lambda: attend(Span(0, 1, [0]), cache=ops.new_cache(CacheShape(1, 2, 4), 2)), "wrong shape"),
         (lambda: ops.plan_attention(AttentionShape(2, 1, 4, 1.0, (1.0,) * 3), []), "frequencies"),
         (lambda: pool.summarize([row], [9], 0), "outside"),
         (lambda: pool.summarize([row], [0], 10), "shorter"),

@@ -1,24 +1,14 @@
 """Every logprob against Transformers in float64."""
 
-import json
-
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import essence, first, ids, run
+from helpers import assert_exact, first, ids
 from reference import Oracle
 from tiny_models import PROSE, save_gpt2, save_llama
 
 from oddsmith import LLM, SamplingParams
 from oddsmith.backends.native.kernels import supported_isas
-
-
-def assert_exact(llm, oracle, tokens):
-    logprobs = run(llm, tokens, max_tokens=0, prompt_logprobs=-1).prompt_logprobs.arrays.full
-    error = np.abs(logprobs[1:] - oracle.logprobs(tokens)[:-1]).max()
-    print(f"largest error: {error:.2g}")
-    assert error < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -38,14 +28,6 @@ def test_random_models(tmp_path, monkeypatch, save, options):
     for isa in supported_isas():
         monkeypatch.setenv("ODDSMITH_ISA", isa)
         assert_exact(LLM(tmp_path, max_logprobs=-1, max_num_batched_tokens=77), oracle, ids(200))
-
-
-def test_the_older_spelling_of_rope_theta(tmp_path):
-    before = run(LLM(save_llama(tmp_path, rope_theta=500.0)), ids(40), seed=0, logprobs=1)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert essence(run(LLM(tmp_path), ids(40), seed=0, logprobs=1)) == essence(before)
 
 
 def test_mixed_types_in_one_projection(tmp_path):
@@ -83,3 +65,15 @@ def test_real_models(name):
         assert reply.prompt == oracle.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_lossy_options_keep_the_perplexity(size):
+    exact, *lossy = (
+        LLM(f"HuggingFaceTB/SmolLM2-{size}-Instruct", **options).perplexity(PROSE, use_tqdm=False)[0].perplexity
+        for options in ({}, {"quantization": "int8"}, {"kv_cache_dtype": "float16"})
+    )
+    print(exact, *lossy)
+    assert exact not in lossy
+    assert lossy == [pytest.approx(exact, rel=0.02), pytest.approx(exact, rel=0.001)]

@@ -49,7 +49,11 @@ def _save(folder, config, dtype, **options):
     return folder
 
 
-def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
+def save_llama(folder, **options):
+    return save_family(folder, "llama", **options)
+
+
+def save_family(folder, model_type, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
     sizes = {
         "hidden_size": 60,
         "intermediate_size": 70,
@@ -59,7 +63,9 @@ def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
         "max_position_embeddings": 512,
         "vocab_size": VOCAB_SIZE,
     }
-    config = transformers.LlamaConfig(bos_token_id=BOS, eos_token_id=EOS, **{**sizes, **overrides})
+    config = transformers.AutoConfig.for_model(
+        model_type, bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None, **{**sizes, **overrides}
+    )
     return _save(folder, config, dtype, max_shard_size=max_shard_size)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,13 @@ from typing import Any
 from oddsmith import _checks as check
 from oddsmith.sampling_params import LOGPROBS_MODES
 
+_CHOICES = {
+    "backend": ("auto", "native", "torch"),
+    "model_impl": ("auto", "native", "transformers"),
+    "quantization": ("int8",),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "kv_cache_dtype": ("auto", "float32", "float16"),
+}
 _log = logging.getLogger("oddsmith")
 
 
@@ -46,22 +54,25 @@ class EngineArgs:
     max_result_bytes: int = 1 << 30
     max_grammar_bytes: int = 256 << 10
 
+    backend: str = "auto"
+    device: str | None = None
     dtype: Any = "auto"
+    gpu_memory_utilization: float | None = None
+    model_impl: str = "auto"
+    trust_remote_code: bool = False
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
 
     # vLLM's options that mean nothing here, taken so that its scripts run.
     enforce_eager: bool | None = _no_effect("no graphs are captured")
-    gpu_memory_utilization: float | None = _no_effect("kv_cache_memory_bytes sizes the cache")
     swap_space: float | None = _no_effect("a preempted sequence is recomputed")
-    cpu_offload_gb: float | None = _no_effect("the model runs on the CPU")
+    cpu_offload_gb: float | None = _no_effect("the whole model lies on one device")
     tensor_parallel_size: int | None = _no_effect("the model runs in one process, on num_threads threads")
     pipeline_parallel_size: int | None = _no_effect("the model runs in one process, on num_threads threads")
     block_size: int | None = _no_effect("the kernels fix the block size")
     enable_chunked_prefill: bool | None = _no_effect("prompts are always cut to the token budget")
     disable_log_stats: bool | None = _no_effect("no statistics are logged")
     tokenizer_mode: str | None = _no_effect("the tokenizer is always the model's tokenizer.json")
-    trust_remote_code: bool | None = _no_effect("a model's own code is never run")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -91,21 +102,22 @@ def _checked(name: str, value: Any) -> Any:
             return path or check.refuse(name, value, "a string that is not empty")
         case "hf_overrides" | "override_generation_config":
             return check.mapping(name, value)
-        case "enable_prefix_caching":
+        case "enable_prefix_caching" | "trust_remote_code":
             return check.boolean(name, value)
         case "logits_processors":
             return check.items(name, value)
         case "logprobs_mode":
             return check.one_of(name, value, LOGPROBS_MODES)
-        case "kv_cache_dtype":
-            return check.one_of(name, value, ("auto", "float32"))
-        case "quantization":
-            check.refuse(name, value, "None, since weights keep the checkpoint's type")
-        case "dtype":
-            dtypes = ("auto", "float32", "float", "bfloat16", "float16", "half")
-            if check.one_of(name, str(value).removeprefix("torch."), dtypes) not in dtypes[:3]:
-                _log.warning("dtype has no effect: arithmetic is float32, on weights of the checkpoint's type.")
-            return "auto"
+        case "backend" | "model_impl" | "quantization":
+            return check.one_of(name, value, _CHOICES[name])
+        case "dtype" | "kv_cache_dtype":
+            spelled = str(value).removeprefix("torch.")
+            return check.one_of(name, {"float": "float32", "half": "float16"}.get(spelled, spelled), _CHOICES[name])
+        case "device":
+            known = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(value))
+            return str(value) if known else check.refuse(name, value, "auto, cpu, mps, cuda or cuda:N")
+        case "gpu_memory_utilization":
+            return check.number(name, value, 0, 1, above=True)
         case "seed":
             return check.integer(name, value, -(2**63), 2**64 - 1)
         case "max_logprobs":

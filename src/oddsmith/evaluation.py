@@ -47,9 +47,7 @@ class OddsmithLM(TemplateLM):  # type: ignore[misc]
             check.one_of("model_args", name, EngineArgs.__dataclass_fields__)
         if str(batch_size or 1) not in ("1", "auto") or max_batch_size:
             _log.warning("batch_size has no effect: the engine batches by max_num_seqs and max_num_batched_tokens.")
-        if device not in (None, "cpu"):
-            check.refuse("device", device, "cpu")
-        self._llm, self._name = LLM(pretrained, **options), str(pretrained)
+        self._llm, self._name = LLM(pretrained, device=device, **options), str(pretrained)
         self.tokenizer = self._llm.get_tokenizer()
         # The harness does not count the last token, which is scored but is not an input. The engine does.
         longest = self._llm.llm_engine.max_model_len - 1

@@ -11,7 +11,7 @@ from oddsmith.logprobs import Floats
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 Tensor = Any
-"""Float32, with a row for each token."""
+"""A row for each token. It has NumPy's arithmetic operators, and can be indexed by an array of rows."""
 BFLOAT16 = np.dtype(np.uint16)
 """NumPy has no such type, so weights of it travel as their bits. (ml_dtypes takes a second to import.)"""
 
@@ -28,8 +28,18 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     scale: float
-    rotary_frequencies: tuple[float, ...]
-    """Dimension i turns with dimension i + len(rotary_frequencies). Empty where positions are learned."""
+    rotary_frequencies: tuple[float, ...] = ()
+    """Dimension i turns with dimension i + len(rotary_frequencies)."""
+    rotary_scale: float = 1.0
+    window: int | None = None
+    """How many positions a token sees, its own included."""
+    soft_cap: float | None = None
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
 
 
 class Span(NamedTuple):
@@ -44,6 +54,16 @@ class Span(NamedTuple):
 
 class Ops(Protocol):
     block_size: int
+    name: str
+    """Of the arithmetic. Results can repeat only where it is the same."""
+    on_gpu: bool
+    """Whether it has memory of its own."""
+
+    def memory(self) -> int:
+        """What the weights and the cache may take together."""
+
+    def weight_bytes(self, count: int, stored_bytes: int) -> int:
+        """What so many weights take once they are loaded."""
 
     def load_linear(
         self,
@@ -51,18 +71,19 @@ class Ops(Protocol):
         bias: Floats | None,
         activation: Activation = "none",
         gated: bool = False,
+        exact: bool = False,
     ) -> Any:
         """A layer whose weight is `parts`, each [outputs, inputs], one below the other.
 
-        A gated layer gives activation(first half of the outputs) * second half.
+        A gated layer gives activation(first half of the outputs) * second half. An exact one is never quantised.
         """
 
     def load_norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Any:
         """A layer norm if `centered`, else an RMS norm."""
 
-    def cache_block_bytes(self, shape: AttentionShape, layers: int) -> int: ...
+    def cache_block_bytes(self, shape: CacheShape) -> int: ...
 
-    def new_cache(self, shape: AttentionShape, layers: int, blocks: int) -> Any: ...
+    def new_cache(self, shape: CacheShape, blocks: int) -> Any: ...
 
     def prepare_cache(self, cache: Any, blocks: int, copies: Sequence[tuple[int, int]]) -> None:
         """Before a step that uses ids below `blocks`: copies each (source, target) block, in order."""
@@ -74,6 +95,12 @@ class Ops(Protocol):
         """Rows of a linear layer's weight."""
 
     def norm(self, x: Tensor, layer: Any) -> Tensor: ...
+
+    def norm_heads(self, qkv: Tensor, shape: AttentionShape, queries: Any, keys: Any) -> Tensor:
+        """Applies a norm to each head of the queries, and another to each of the keys. May overwrite `qkv`."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap), which may overwrite `x`."""
 
     def linear(self, x: Tensor, layer: Any) -> Tensor: ...
 

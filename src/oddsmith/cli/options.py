@@ -37,6 +37,14 @@ ENGINE: Flags = {
     "logits_processors": (list[str], "A plugin, as module:Class. Repeatable."),
     "chat_template": (str, "A Jinja template, or a file that holds one."),
     "generation_config": (str, "auto for the model's sampling defaults, vllm for neutral ones, or a folder."),
+    "quantization": (str, "int8 halves the weights and is faster, at a small cost in accuracy."),
+    "kv_cache_dtype": (str, "float16 halves the cache."),
+    "backend": (str, "native, torch or auto."),
+    "device": (str, "cpu, cuda, mps, or auto for a GPU if there is one."),
+    "dtype": (str, "float32, bfloat16 or float16, for the torch backend."),
+    "gpu_memory_utilization": (float, "The share of a CUDA device for weights and cache."),
+    "model_impl": (str, "native, transformers or auto."),
+    "trust_remote_code": (bool, "Let Transformers run the code that comes with a model."),
 }
 SAMPLING: Flags = {
     "max_tokens": (int, "The most tokens to generate."),

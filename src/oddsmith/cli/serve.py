@@ -32,10 +32,8 @@ ENGINE: options.Flags = {
     "download_dir": (str, "Where downloads go."),
     "override_generation_config": (str, "Sampling defaults, as a JSON object."),
     "hf_overrides": (str, "Keys of config.json, as a JSON object."),
-    "quantization": (str, "Not supported."),
-    **{name: (kind, "No effect.") for name, kind in [("dtype", str), ("gpu_memory_utilization", float)]},
     **dict.fromkeys(("tensor_parallel_size", "block_size"), (int, "No effect.")),
-    **dict.fromkeys(("enforce_eager", "trust_remote_code", "disable_log_stats"), (bool, "No effect.")),
+    **dict.fromkeys(("enforce_eager", "disable_log_stats"), (bool, "No effect.")),
 }
 # What vLLM needs a flag to turn on.
 ALWAYS: options.Flags = {

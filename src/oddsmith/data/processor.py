@@ -21,6 +21,8 @@ def map_on_actors(dataset: Any, actor: type, config: EngineProcessorConfig, **ar
     neighbours = math.ceil(most / len(cpus))
     # Reading and writing need a whole CPU, and hang without one. The engine's threads do not follow the reservation.
     resources = {"num_cpus": math.floor(100 * min(1, max(0, min(cpus) - 1) / neighbours)) / 100}
+    if str(config.engine_kwargs.get("device")).startswith("cuda") or config.accelerator_type:
+        resources["num_gpus"] = 1
     optional = {name: getattr(config, name) for name in ("accelerator_type", "runtime_env")}
     return dataset.map_batches(
         actor,

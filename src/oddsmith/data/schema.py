@@ -109,6 +109,7 @@ def provenance(setup: Setup, task: Task) -> Row:
         "model": setup.files.name,
         "revision": setup.files.commit,
         "instruction_set": setup.kernels.isa,
+        "arithmetic": setup.ops.name,
         "task": task,
         "logprobs_mode": setup.args.logprobs_mode,
         "engine": setup.args._changed(),

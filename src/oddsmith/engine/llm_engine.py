@@ -20,8 +20,6 @@ from oddsmith.engine.runner import Runner
 from oddsmith.engine.scheduler import Plan, Scheduler, Sequence
 from oddsmith.engine.setup import Setup
 from oddsmith.errors import InvalidRequestError
-from oddsmith.models.checkpoint import Checkpoint
-from oddsmith.models.decoder import Decoder
 from oddsmith.outputs import EngineStats, RequestOutput
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
@@ -36,8 +34,7 @@ class LLMEngine:
     def __init__(self, model: Any, **options: Any) -> None:
         self._setup = setup = Setup(EngineArgs(model, **options))
         self._admission = Admission(setup)
-        decoder = Decoder(setup.ops, setup.model, Checkpoint(setup.weight_files, setup.model.prefix))
-        self._runner = Runner(setup.ops, setup.model, decoder, setup.num_blocks)
+        self._runner = Runner(setup.ops, setup.model, setup.source.load(setup.ops), setup.num_blocks)
         self._requests: dict[str, Request] = {}
         self._arrivals = itertools.count()
         self._restart()

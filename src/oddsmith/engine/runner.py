@@ -10,8 +10,8 @@ from oddsmith.backends.ops import Ops, Span
 from oddsmith.engine.blocks import Block
 from oddsmith.engine.scheduler import Plan
 from oddsmith.logprobs import Floats
-from oddsmith.models.architecture import Architecture
-from oddsmith.models.decoder import Decoder
+from oddsmith.models.architecture import ModelSize
+from oddsmith.models.decoder import Model
 
 CACHED_TOP = 20
 _SCORES = np.dtype(
@@ -33,17 +33,17 @@ _SLICE_BYTES = 12 << 20
 _MIN_SLICE_ROWS = 32
 
 
-def block_bytes(ops: Ops, model: Architecture) -> int:
+def block_bytes(ops: Ops, model: ModelSize) -> int:
     """All that one block costs: keys and values, hidden states and scores."""
     per_position = 4 * model.hidden_size + _SCORES.itemsize
-    return ops.cache_block_bytes(model.attention, len(model.layers)) + ops.block_size * per_position
+    return ops.cache_block_bytes(model.cache) + ops.block_size * per_position
 
 
 class Runner:
-    def __init__(self, ops: Ops, model: Architecture, decoder: Decoder, blocks: int) -> None:
+    def __init__(self, ops: Ops, model: ModelSize, decoder: Model, blocks: int) -> None:
         self._ops, self._decoder, self._block_size = ops, decoder, ops.block_size
         slots = blocks * ops.block_size
-        self._cache = ops.new_cache(model.attention, len(model.layers), blocks)
+        self._cache = ops.new_cache(model.cache, blocks)
         self._hidden = reserve(slots * model.hidden_size * 4).view(np.float32).reshape(slots, -1)
         self.scores = reserve(slots * _SCORES.itemsize).view(_SCORES)
         """For each slot, how the token after it was last scored."""

@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from oddsmith import _checks as check
-from oddsmith._machine import available_memory
+from oddsmith.backends.choice import choose_ops
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.backends.native.ops import NativeOps
 from oddsmith.backends.native.vocabulary import Vocabulary
 from oddsmith.config import EngineArgs
 from oddsmith.engine.runner import block_bytes
 from oddsmith.errors import InvalidRequestError, ModelLoadError
-from oddsmith.models.checkpoint import require_memory
-from oddsmith.models.config import ModelConfig
-from oddsmith.models.families import describe
 from oddsmith.models.files import ModelFiles, read_json
+from oddsmith.models.source import choose_source
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.chat import compile_template, read_template
 from oddsmith.text.tokenizer import Tokenizer
@@ -34,11 +31,12 @@ class Setup:
     def __init__(self, args: EngineArgs) -> None:
         self.args = args = dataclasses.replace(args)
         self.kernels = Kernels(args.num_threads)
-        self.ops, self.vocabulary = NativeOps(self.kernels), Vocabulary(self.kernels)
+        self.vocabulary = Vocabulary(self.kernels)
         self.files = ModelFiles(str(args.model), args.revision, args.download_dir)
         config = {**read_json(self.files.required("config.json")), **(args.hf_overrides or {})}
-        self.model = describe(ModelConfig(config))
-        require_memory(2 * self.model.weights)  # Before a download that could not be used.
+        self.source = choose_source(args, self.files, config)
+        self.model, self.ops = self.source.size, choose_ops(args, self.kernels)
+        self._memory_beside(stored_bytes=2 * self.model.weights)  # Before a download that could not be used.
         if (args.max_model_len or 0) > self.model.context_length:
             check.refuse("max_model_len", args.max_model_len, f"at most the model's {self.model.context_length}")
 
@@ -50,9 +48,17 @@ class Setup:
         self.sampling_defaults = self._sampling_defaults(generation)
 
         self.weight_files = self.files.weight_files()
-        weight_bytes = sum(file.stat().st_size for file in self.weight_files)
-        require_memory(weight_bytes)
-        self.num_blocks, self.max_model_len = self._size_cache(available_memory() - weight_bytes)
+        free = self._memory_beside(sum(file.stat().st_size for file in self.weight_files))
+        self.num_blocks, self.max_model_len = self._size_cache(free)
+
+    def _memory_beside(self, stored_bytes: int) -> int:
+        size, available = self.ops.weight_bytes(self.model.weights, stored_bytes), self.ops.memory()
+        if size > available:
+            raise ModelLoadError(
+                f"The model's weights need at least {check.in_bytes(size)} of memory, and "
+                f"{check.in_bytes(available)} is available. Free some, or choose a smaller model."
+            )
+        return available - size
 
     def _eos_ids(self, configured: Any) -> list[int]:
         ids = [self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
@@ -87,7 +93,8 @@ class Setup:
         args, size, per_block = self.args, self.ops.block_size, block_bytes(self.ops, self.model)
         length = args.max_model_len or self.model.context_length
         needed = -(-length // size) * per_block
-        budget = args.kv_cache_memory_bytes or min(max(_DEFAULT_CACHE_BYTES, needed), free // 2)
+        default = free if self.ops.on_gpu else min(max(_DEFAULT_CACHE_BYTES, needed), free // 2)
+        budget = args.kv_cache_memory_bytes or default
         if budget > free:
             check.refuse("kv_cache_memory_bytes", budget, f"at most the {check.in_bytes(free)} left beside the weights")
         blocks = budget // per_block

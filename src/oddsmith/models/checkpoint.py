@@ -1,7 +1,9 @@
 """The tensors of a model's safetensors files, read one at a time."""
 
+import functools
 import json
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,20 +11,10 @@ import numpy as np
 import numpy.typing as npt
 import safetensors
 
-from oddsmith._checks import in_bytes
-from oddsmith._machine import available_memory
 from oddsmith.backends.ops import BFLOAT16
 from oddsmith.errors import ModelLoadError, first_line
 
 _DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
-
-
-def require_memory(size: int) -> None:
-    if size > (available := available_memory()):
-        raise ModelLoadError(
-            f"The model's weights need at least {in_bytes(size)} of memory, and {in_bytes(available)} is available. "
-            "Free some, or choose a smaller model."
-        )
 
 
 class _Stored(NamedTuple):
@@ -47,9 +39,11 @@ def _tensors_in(file: Path) -> dict[str, _Stored]:
 
 
 class Checkpoint:
-    def __init__(self, files: Sequence[Path], prefix: str) -> None:
+    def __init__(self, files: Sequence[Path], prefixes: Sequence[str]) -> None:
         self._unread = {
-            name.removeprefix(prefix): stored for file in files for name, stored in _tensors_in(file).items()
+            functools.reduce(str.removeprefix, prefixes, name): stored
+            for file in files
+            for name, stored in _tensors_in(file).items()
         }
 
     def __contains__(self, name: str) -> bool:
@@ -69,9 +63,9 @@ class Checkpoint:
             raise ModelLoadError(f"{name} is stored as {stored.dtype}. Use a BF16, F16 or F32 checkpoint.")
         return np.asarray(np.memmap(stored.file, _DTYPES[stored.dtype], "r", stored.offset, shape))
 
-    def require_all_taken(self, buffers: tuple[str, ...]) -> None:
+    def require_all_taken(self, spare: tuple[str, ...]) -> None:
         """A weight that nothing reads means that the model computes something we do not."""
-        if unused := sorted(name for name in self._unread if not name.endswith(buffers)):
+        if unused := sorted(name for name in self._unread if not any(fnmatchcase(name, pattern) for pattern in spare)):
             raise ModelLoadError(
                 f"The weights hold {unused[0]!r} ({len(unused)} such in all), for which config.json has no place. "
                 "Use the config.json that came with the weights."

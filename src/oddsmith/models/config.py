@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-import numpy as np
-
 from oddsmith._checks import shown
 from oddsmith.backends.ops import Activation
 from oddsmith.errors import ModelLoadError
@@ -23,10 +21,22 @@ _MAX_SIZE = 1 << 24
 
 
 class ModelConfig:
-    """A missing or null key takes the default that Transformers gives it, which the caller supplies."""
+    """A missing key takes the default that Transformers gives it, which the family supplies."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], wanted_length: int | None = None) -> None:
         self._values = values
+        self.wanted_length = wanted_length
+        """The user's max_model_len."""
+
+    def only(self, values: Mapping[str, Any]) -> "ModelConfig":
+        return ModelConfig(values, self.wanted_length)
+
+    def over(self, values: Mapping[str, Any]) -> "ModelConfig":
+        return self.only({**self._values, **values})
+
+    def with_defaults(self, **defaults: Any) -> "ModelConfig":
+        """A key that is null stays so: for a window or a cap, that means none."""
+        return self.only({**defaults, **self._values})
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)
@@ -38,13 +48,13 @@ class ModelConfig:
             "Mend the file, or choose a model from docs/models.md."
         )
 
-    def size(self, key: str, default: int | None = None, most: int = _MAX_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, most: int = _MAX_SIZE, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= most:
-            self.refuse(key, f"integers from 1 to {most}")
+        if type(value) is not int or not least <= value <= most:
+            self.refuse(key, f"integers from {least} to {most}")
         return value
 
-    def number(self, key: str, default: float) -> float:
+    def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             self.refuse(key, "positive numbers")
@@ -65,17 +75,13 @@ class ModelConfig:
     def activation(self, key: str, default: str) -> Activation:
         return _ACTIVATIONS.get(str(self.get(key, default))) or self.refuse(key, ", ".join(_ACTIVATIONS))
 
-    def rotary_frequencies(self, head_dim: int) -> tuple[float, ...]:
-        # Transformers 4 writes rope_scaling and rope_theta; 5 puts both in rope_parameters.
-        key = "rope_scaling" if self.get("rope_scaling") else "rope_parameters"
-        settings = self.get(key, {})
-        if not isinstance(settings, dict) or settings.get("rope_type", settings.get("type")) not in (None, "default"):
-            self.refuse(key, "rotary embedding without scaling")
-        if head_dim % 2:
-            self.refuse("head_dim", "even sizes")
-        rotary = ModelConfig({**self._values, **settings})
-        rotary.require(partial_rotary_factor=1, rope_interleaved=False)
-        # Rounded to float32 at the steps where Transformers does, since positions multiply any difference.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        periods = (rotary.number("rope_theta", 10000.0) ** exponents.astype(np.float64)).astype(np.float32)
-        return tuple((1 / periods).tolist())
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        return value if isinstance(value, dict) else self.refuse(key, "objects")
+
+    def listed(self, key: str, length: int | None, kind: type | tuple[type, ...]) -> list[Any]:
+        values = self.get(key, [])
+        fits = isinstance(values, list) and length in (None, len(values))
+        if not fits or not all(isinstance(value, kind) for value in values):
+            self.refuse(key, f"lists of {length or 'any number of'} {'strings' if kind is str else 'numbers'}")
+        return list(values)

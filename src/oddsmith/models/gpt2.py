@@ -1,7 +1,7 @@
 """GPT-2."""
 
 from oddsmith.backends.ops import AttentionShape
-from oddsmith.models.architecture import Architecture, Layer, Projection
+from oddsmith.models.architecture import Architecture, Layer, Mlp, Projection
 from oddsmith.models.config import ModelConfig
 
 
@@ -20,26 +20,25 @@ def describe(config: ModelConfig) -> Architecture:
         return Layer(
             attention_norm=f"{at}.ln_1",
             qkv=conv1d(f"{at}.attn.c_attn", hidden, 3 * hidden),
+            attention=AttentionShape(heads, heads, head_dim, scale),
             attention_out=conv1d(f"{at}.attn.c_proj", hidden, hidden),
             mlp_norm=f"{at}.ln_2",
-            mlp_in=conv1d(f"{at}.mlp.c_fc", hidden, inner),
-            mlp_out=conv1d(f"{at}.mlp.c_proj", inner, hidden),
+            mlp=Mlp(conv1d(f"{at}.mlp.c_fc", hidden, inner), conv1d(f"{at}.mlp.c_proj", inner, hidden)),
         )
 
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
         context_length=config.size("n_positions", 1024),
-        attention=AttentionShape(heads, heads, head_dim, scale, rotary_frequencies=()),
         activation=config.activation("activation_function", "gelu_new"),
         gated=False,
         norm_epsilon=config.number("layer_norm_epsilon", 1e-5),
         layer_norm=True,
         tied=config.flag("tie_word_embeddings", True),
-        prefix="transformer.",
+        prefixes=("transformer.",),
         embedding="wte",
         position_embedding="wpe",
         layers=[layer(f"h.{i}") for i in range(config.size("n_layer", most=4096))],
         final_norm="ln_f",
-        buffers=(".attn.bias", ".attn.masked_bias"),
+        unused=("*.attn.bias", "*.attn.masked_bias"),
     )

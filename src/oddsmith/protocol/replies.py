@@ -32,7 +32,7 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
 
 
 def envelope(setup: Setup, id: str, model: str) -> Json:
-    fingerprint = f"oddsmith-{_version()}-{setup.kernels.isa}"
+    fingerprint = f"oddsmith-{_version()}-{setup.ops.name}"
     return {"id": id, "created": int(time.time()), "model": model, "system_fingerprint": fingerprint}
 
 

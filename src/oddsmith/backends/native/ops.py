@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from oddsmith._machine import reserve
+from oddsmith._machine import available_memory, reserve
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.backends.ops import BFLOAT16, Activation, AttentionShape, Span, widen
+from oddsmith.backends.ops import BFLOAT16, Activation, AttentionShape, CacheShape, Span, widen
 from oddsmith.logprobs import Floats
 
 # Matrices lie end to end in regions of at least this size, so that small ones share huge pages.
@@ -38,15 +38,28 @@ class _Region:
 
 class _Cache(NamedTuple):
     region: _Region
-    blocks: Floats
+    blocks: npt.NDArray[Any]
 
 
 class NativeOps:
-    def __init__(self, kernels: Kernels) -> None:
+    on_gpu = False
+
+    def __init__(self, kernels: Kernels, quantization: str | None = None, cache_dtype: str = "auto") -> None:
         self._kernels, self._module, self._pool = kernels, kernels.module, kernels.pool
         self.block_size: int = kernels.module.BLOCK_SIZE
         self._weights: _Region | None = None
         self._used = 0
+        self._arithmetic = "float" if not quantization else "int8_dot" if self._module.has_byte_dot() else "int8"
+        halves = cache_dtype == "float16"
+        self._cache_item = np.dtype(np.uint16 if halves else np.float32)
+        self._attention = self._pool.attention_on_halves if halves else self._pool.attention
+        self.name = "-".join([kernels.isa, *["int8"] * bool(quantization), *["kv16"] * halves])
+
+    def memory(self) -> int:
+        return available_memory()
+
+    def weight_bytes(self, count: int, stored_bytes: int) -> int:
+        return stored_bytes if self._arithmetic == "float" else count * 17 // 16
 
     def _allocate(self, size: int) -> npt.NDArray[np.uint8]:
         if self._weights is None or self._used + size > len(self._weights.memory):
@@ -61,12 +74,14 @@ class NativeOps:
         bias: Floats | None,
         activation: Activation = "none",
         gated: bool = False,
+        exact: bool = False,
     ) -> _Linear:
         if len({part.dtype for part in parts}) > 1:
             parts = [widen(part) for part in parts]
         outputs = sum(map(len, parts)) // (2 if gated else 1)
         weight_type = self._module.WeightType["bfloat16" if parts[0].dtype == BFLOAT16 else parts[0].dtype.name]
-        matrix = self._module.Matrix(weight_type, outputs, parts[0].shape[1], gated, self._allocate)
+        arithmetic = self._module.Arithmetic["float" if exact else self._arithmetic]
+        matrix = self._module.Matrix(weight_type, arithmetic, outputs, parts[0].shape[1], gated, self._allocate)
         first = 0
         for part in parts:
             self._pool.pack(matrix, first, part)
@@ -76,16 +91,14 @@ class NativeOps:
     def load_norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> tuple[Any, ...]:
         return weight, bias, epsilon, centered
 
-    def _heads(self, shape: AttentionShape) -> Any:
-        return self._module.Heads(shape.query_heads, shape.kv_heads, shape.head_dim, shape.scale)
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        page: int = self._module.Heads(1, 1, shape.head_dim, 1, 0, 0).page
+        return shape.layers * shape.kv_heads * 2 * page * self._cache_item.itemsize
 
-    def cache_block_bytes(self, shape: AttentionShape, layers: int) -> int:
-        return int(layers * shape.kv_heads * 2 * self._heads(shape).page * 4)
-
-    def new_cache(self, shape: AttentionShape, layers: int, blocks: int) -> _Cache:
+    def new_cache(self, shape: CacheShape, blocks: int) -> _Cache:
         # Block by block, not layer by layer: the part in use is then one run of pages.
-        region = _Region(self._kernels, blocks * self.cache_block_bytes(shape, layers))
-        return _Cache(region, region.memory.view(np.float32).reshape(blocks, layers, shape.kv_heads, 2, -1))
+        region = _Region(self._kernels, blocks * self.cache_block_bytes(shape))
+        return _Cache(region, region.memory.view(self._cache_item).reshape(blocks, shape.layers, shape.kv_heads, 2, -1))
 
     def prepare_cache(self, cache: _Cache, blocks: int, copies: Sequence[tuple[int, int]]) -> None:
         cache.region.touch_up_to(blocks * cache.blocks.strides[0])
@@ -93,13 +106,24 @@ class NativeOps:
             cache.blocks[target] = cache.blocks[source]
 
     def plan_attention(self, shape: AttentionShape, spans: Sequence[Span]) -> Any:
-        return self._module.AttentionPlan(self._heads(shape), spans, shape.rotary_frequencies)
+        sizes = shape.query_heads, shape.kv_heads, shape.head_dim
+        heads = self._module.Heads(*sizes, shape.scale, shape.window or 0, shape.soft_cap or 0)
+        return self._module.AttentionPlan(heads, spans, shape.rotary_frequencies, shape.rotary_scale)
 
     def embed(self, layer: _Linear, ids: list[int]) -> Any:
         return self._pool.embed(layer.matrix, ids)
 
     def norm(self, x: Floats, layer: tuple[Any, ...]) -> Any:
         return self._pool.norm(x, *layer)
+
+    def norm_heads(self, qkv: Floats, shape: AttentionShape, queries: Any, keys: Any) -> Floats:
+        self._pool.norm_heads(qkv, 0, shape.query_heads, *queries)
+        self._pool.norm_heads(qkv, shape.query_heads, shape.kv_heads, *keys)
+        return qkv
+
+    def soft_cap(self, x: Floats, cap: float) -> Floats:
+        self._pool.soft_cap(x, cap)
+        return x
 
     def linear(self, x: Floats, layer: _Linear) -> Any:
         return self._pool.linear(x, *layer)
@@ -109,7 +133,7 @@ class NativeOps:
         return total
 
     def attention(self, qkv: Floats, plan: Any, cache: _Cache, layer: int) -> Any:
-        return self._pool.attention(qkv, plan, cache.blocks, layer)
+        return self._attention(qkv, plan, cache.blocks, layer)
 
     def to_numpy(self, x: Floats) -> Floats:
         return x

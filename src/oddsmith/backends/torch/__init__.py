@@ -1,0 +1,1 @@
+"""The ops protocol on PyTorch, for GPUs."""

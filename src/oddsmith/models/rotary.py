@@ -1,0 +1,119 @@
+"""The frequencies of a rotary embedding, and the ways in which they are scaled for long contexts.
+
+Each is rounded to float32 at the steps where Transformers rounds it, since positions multiply any difference.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oddsmith.logprobs import Floats
+from oddsmith.models.config import ModelConfig
+
+
+class Rotary(NamedTuple):
+    frequencies: tuple[float, ...]
+    scale: float
+    """Of the rotated part of queries and keys."""
+    context_length: int
+
+
+class _Unscaled(NamedTuple):
+    periods: Floats
+    """Each over 2 pi."""
+    theta: float
+    context_length: int
+    trained_length: int
+
+
+def _rotary(frequencies: Any, scale: float, context_length: int) -> Rotary:
+    return Rotary(tuple(frequencies.tolist()), scale, context_length)
+
+
+def _default(settings: ModelConfig, base: _Unscaled) -> Rotary:
+    return _rotary(1 / base.periods, 1.0, base.context_length)
+
+
+def _linear(settings: ModelConfig, base: _Unscaled) -> Rotary:
+    return _rotary(1 / base.periods / settings.number("factor"), 1.0, base.context_length)
+
+
+def _llama3(settings: ModelConfig, base: _Unscaled) -> Rotary:
+    """Slow dimensions are stretched, fast ones are kept, and those between are blended."""
+    factor, slow, fast = map(settings.number, ("factor", "low_freq_factor", "high_freq_factor"))
+    if fast <= slow:
+        settings.refuse("high_freq_factor", "numbers above low_freq_factor")
+    frequencies = 1 / base.periods
+    turns = 1 / (1 / frequencies * (2 * math.pi)) * base.trained_length
+    kept = np.clip((turns - slow) / (fast - slow), 0, 1)
+    return _rotary((1 - kept) * frequencies / factor + kept * frequencies, 1.0, base.context_length)
+
+
+def _yarn(settings: ModelConfig, base: _Unscaled) -> Rotary:
+    """The same idea, with a blend that is linear in the dimension, and sharper attention."""
+    factor, pairs = settings.number("factor", base.context_length / base.trained_length), len(base.periods)
+    first, last = (
+        pairs * math.log(base.trained_length / (2 * math.pi * turns)) / math.log(base.theta)
+        for turns in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
+    )
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(1, factor))
+
+    scale = sharpening(1)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        scale = sharpening(settings.number("mscale")) / sharpening(settings.number("mscale_all_dim"))
+    frequencies = 1 / (factor * base.periods) * (1 - kept) + 1 / base.periods * kept
+    length = max(base.context_length, int(factor * base.trained_length))
+    return _rotary(frequencies, settings.number("attention_factor", scale), length)
+
+
+def _longrope(settings: ModelConfig, base: _Unscaled) -> Rotary:
+    """Transformers changes factors as a text grows, which would void the cache. Here max_model_len picks one set."""
+    is_long = (settings.wanted_length or 0) > base.trained_length
+    factors = settings.listed("long_factor" if is_long else "short_factor", len(base.periods), (int, float))
+    stretch = max(1, settings.number("factor", base.context_length / base.trained_length))
+    scale = settings.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(base.trained_length)))
+    length = base.context_length if is_long else base.trained_length
+    return _rotary(1 / (np.array(factors, np.float32) * base.periods), scale, length)
+
+
+_KINDS: dict[str, Callable[[ModelConfig, _Unscaled], Rotary]] = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def scaling_key(config: ModelConfig) -> str:
+    """Transformers 4 writes rope_scaling and rope_theta; 5 puts both in rope_parameters."""
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def rotary_embedding(config: ModelConfig, head_dim: int, partial: bool = False) -> Rotary:
+    """Only a `partial` family can leave some of a head's dimensions unturned."""
+    key = scaling_key(config)
+    settings = config.over(config.section(key))
+    kind = _KINDS.get(str(settings.get("rope_type", settings.get("type", "default"))))
+    if kind is None or any(isinstance(value, dict) for value in config.section(key).values()):
+        config.refuse(key, f"rotary scaling of the kinds {', '.join(_KINDS)}, which is fixed at load")
+    settings.require(rope_interleaved=False, **({} if partial else {"partial_rotary_factor": 1}))
+    turned, theta = int(head_dim * settings.number("partial_rotary_factor", 1)), settings.number("rope_theta", 10000)
+    if turned % 2 or not 0 < turned <= head_dim:
+        config.refuse("head_dim", "heads with an even number of rotary dimensions")
+    if theta <= 1:
+        settings.refuse("rope_theta", "numbers above 1")
+    exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
+    length = config.size("max_position_embeddings")
+    trained = config.size("original_max_position_embeddings", settings.size("original_max_position_embeddings", length))
+    return kind(
+        settings, _Unscaled((theta ** exponents.astype(np.float64)).astype(np.float32), theta, length, max(2, trained))
+    )
