@@ -1,12 +1,12 @@
 """Start-up time and peak memory, which need a process of their own. Prints them as JSON."""
 
 import json
-import resource
 import sys
 import time
+from pathlib import Path
 
 
-def main(model, prompt_logprobs):
+def main(model, prompts, prompt_logprobs):
     start = time.perf_counter()
     from workloads import tokens
 
@@ -18,12 +18,12 @@ def main(model, prompt_logprobs):
     seconds = time.perf_counter() - start
 
     params = SamplingParams(max_tokens=1, prompt_logprobs=json.loads(prompt_logprobs))
-    llm.generate([tokens(1000) for _ in range(8)], params, use_tqdm=False)
+    llm.generate([tokens(1000) for _ in range(int(prompts))], params, use_tqdm=False)
     setup = llm.llm_engine._setup
     cache = llm.llm_engine.get_stats().num_touched_blocks * block_bytes(setup.ops, setup.model)
     weights = sum(file.stat().st_size for file in setup.weight_files)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"start": seconds, "overhead": (peak - weights - cache) / 1e6}))
+    peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    print(json.dumps({"start": seconds, "peak": peak, "overhead": (peak - weights - cache) / 1e6}))
 
 
 main(*sys.argv[1:])

@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
-from oddsmith import SamplingParams, StructuredOutputsParams
-
+PROSE = (Path(__file__).parent.parent / "tests/prose.txt").read_text()
 SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "retired": {"type": "boolean"}}
 PEOPLE = {
@@ -19,7 +19,8 @@ _rng = random.Random(0)
 class Workload(NamedTuple):
     shape: str
     prompts: Callable[[], list[list[int]]]
-    params: SamplingParams
+    params: dict
+    """Keywords of SamplingParams."""
     units: int
     """Tokens, or choices."""
     passes: list[tuple[int, int, float]]
@@ -31,12 +32,11 @@ def tokens(count):
 
 
 def generating(count, length, new, note="", **options):
-    params = SamplingParams(max_tokens=new, ignore_eos=True, **options)
-    rows, scored = count * params.n, count * length if params.prompt_logprobs else count
+    rows, scored = count * options.get("n", 1), count * length if "prompt_logprobs" in options else count
     return Workload(
         f"{count} x ({length} in, {new} out){note and ', '}{note}",
         lambda: [tokens(length) for _ in range(count)],
-        params,
+        {"max_tokens": new, "ignore_eos": True, **options},
         rows * new if new > 1 else count * length,
         [(count * length, scored, length / 2), *((rows, rows, length + i) for i in range(1, new))],
     )
@@ -47,17 +47,18 @@ WORKLOADS = {
     "prefill": generating(4, 512, 1, temperature=0),
     "batch": generating(32, 64, 64, "top-p", **SAMPLED),
     "batch_logprobs": generating(32, 64, 64, "20 logprobs", logprobs=20, **SAMPLED),
-    "batch_json": generating(32, 64, 64, "a schema", structured_outputs=StructuredOutputsParams(PEOPLE), **SAMPLED),
+    "batch_json": generating(32, 64, 64, "a schema", structured_outputs={"json": PEOPLE}, **SAMPLED),
     "parallel": generating(1, 256, 32, "n=16", n=16, **SAMPLED),
     "score": generating(4, 512, 1, "5 prompt logprobs", temperature=0, prompt_logprobs=5),
     "choices": Workload(
         "4 contexts of 256 x 4 choices of 8",
         lambda: [context + tokens(8) for context in [tokens(256) for _ in range(4)] for _ in range(4)],
-        SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=1),
+        {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 1},
         16,
         [(1152, 1152, 144)],
     ),
     "full_vocab": generating(1, 32, 32, "all logprobs", temperature=0, logprobs=-1),
     "beam": generating(2, 64, 32, "width 8", use_beam_search=True, n=8, logprobs=16),
     "beam_wide": generating(2, 64, 32, "width 64", use_beam_search=True, n=64, logprobs=16),
+    "long": generating(1, 4000, 128, temperature=0),
 }

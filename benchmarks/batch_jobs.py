@@ -1,0 +1,104 @@
+"""File jobs and Ray against `LLM.generate`, and `oddsmith eval` against the harness's Transformers model."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+from timing import timed
+from workloads import PROSE, SAMPLED, tokens
+
+from oddsmith import LLM, EngineArgs, SamplingParams
+from oddsmith.data import EngineProcessorConfig, build_processor, start_ray
+from oddsmith.data.table_job import Recipe, TableJob
+
+FIELDS = {"max_tokens": 16, "ignore_eos": True, "logprobs": 5, **SAMPLED}
+# A cache that every run fills, so that none pays more than another for touching new memory.
+ENGINE = {"kv_cache_memory_bytes": 1 << 30}
+ROWS = 600
+
+
+def _write(path, count):
+    path.write_text("".join(json.dumps({"tokenized_prompt": tokens(32)}) + "\n" for _ in range(count)))
+    return path
+
+
+def _offline(model):
+    llm = LLM(model, **ENGINE)
+    return timed(llm.generate, [tokens(32) for _ in range(ROWS)], SamplingParams(**FIELDS), use_tqdm=False)[0]
+
+
+def _file(model, folder):
+    """Loading the model counts here."""
+    source, args = _write(folder / "in.jsonl", ROWS), EngineArgs(model, **ENGINE)
+    return timed(TableJob(source, folder / "out.parquet", args, Recipe("generate", FIELDS), 0, str).run, True)[0]
+
+
+def _ray(model):
+    """From the first request's arrival to the last row's return."""
+    import ray.data
+
+    config = EngineProcessorConfig(model_source=model, engine_kwargs=ENGINE)
+    processor = build_processor(config, lambda row: {"sampling_params": FIELDS})
+    rows = processor(ray.data.from_items([{"tokenized_prompt": tokens(32)} for _ in range(ROWS)])).materialize()
+    return time.time() - min(row["metrics"]["arrival_time"] for row in rows.iter_rows())
+
+
+def _peak_megabytes(model, folder, count):
+    flags = ["--max-tokens", 2, "--logprobs", 5, "--kv-cache-memory-bytes", 200 << 20, "--max-model-len", 512, "--overwrite"]
+    command = [sys.executable, "-m", "oddsmith", "batch", model, _write(folder / "in.jsonl", count), folder / "out.parquet"]
+    job, peak = psutil.Popen(list(map(str, [*command, *flags])), stderr=subprocess.DEVNULL), 0
+    while job.poll() is None:
+        peak = max(peak, job.memory_info().rss)
+        time.sleep(0.05)
+    assert job.returncode == 0
+    return peak / 1e6
+
+
+def jobs(setup, args):
+    import ray
+
+    with tempfile.TemporaryDirectory() as folder:
+        files = [_offline(args.model) / _file(args.model, Path(folder)) for _ in range(args.rounds)]
+        print(f"- A file job runs at {median(files):.2f} of `LLM.generate`'s rate.")
+        few, many = (_peak_megabytes(args.model, Path(folder), count) for count in (400, 4000))
+        print(f"- Its peak memory: {few:.0f} MB for 400 rows, {many:.0f} MB for 4,000.")
+    on_ray = []
+    for _ in range(args.rounds):
+        offline = _offline(args.model)
+        start_ray(address="local")
+        on_ray.append(offline / _ray(args.model))
+        ray.shutdown()
+    print(f"- A Ray job runs at {median(on_ray):.2f} of it, after start-up.")
+
+
+def evaluation(setup, args):
+    """Each question is a stretch of prose, with the true next words and three others."""
+    os.environ["HF_DATASETS_OFFLINE"] = "1"
+    import lm_eval.tasks
+    from lm_eval.models.huggingface import HFLM
+
+    from oddsmith.evaluation import OddsmithLM
+
+    rng, words = random.Random(0), PROSE.split()
+    starts = [[rng.randrange(50, len(words) - 5) for _ in range(4)] for _ in range(100)]
+    docs = [{"q": " ".join(words[own[0] - 50 : own[0]]), "choices": [" ".join(words[at : at + 5]) for at in own]} for own in starts]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "docs.jsonl").write_text("\n".join(map(json.dumps, docs)))
+        task = {"task": "next_words", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice"}
+        task |= {"doc_to_text": "q", "doc_to_choice": "choices", "doc_to_target": 0, "metric_list": [{"metric": "acc"}]}
+        task["dataset_kwargs"] = {"data_files": {"test": f"{folder}/docs.jsonl"}, "cache_dir": folder}
+        Path(folder, "task.yaml").write_text(json.dumps(task))
+        manager = lm_eval.tasks.TaskManager(include_path=folder, include_defaults=False)
+        models = OddsmithLM(args.model), HFLM(args.model, device="cpu", dtype="float32", batch_size=16)
+        (ours, mine), (theirs, other) = (timed(lm_eval.simple_evaluate, m, tasks=["next_words"], task_manager=manager) for m in models)
+    scores = [[r[0] for doc in result["samples"]["next_words"] for r in doc["filtered_resps"]] for result in (mine, other)]
+    accuracies = " and ".join(str(result["results"]["next_words"]["acc,none"]) for result in (mine, other))
+    print(f"- The harness runs {theirs / ours:.1f} times as fast as with `hf` in float32, at batch size 16.")
+    print(f"- Accuracy {accuracies}; log-likelihoods differ by at most {max(abs(a - b) for a, b in zip(*scores, strict=True)):.0e}.")

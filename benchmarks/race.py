@@ -1,0 +1,158 @@
+"""Oddsmith and its peers in one run, taking turns on the same weights and tokens."""
+
+import ctypes.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from statistics import median
+
+import ceiling
+import chart
+import numpy as np
+import psutil
+from engines import ENGINES
+from workloads import PROSE, WORKLOADS, tokens
+
+EIGHT_BIT = ["Oddsmith int8", "CTranslate2 int8", "llama.cpp Q8_0"]
+EXACT = [name for name in ENGINES if name not in EIGHT_BIT]
+COMPARISONS = [("batch_logprobs", "batch"), ("batch_json", "batch"), ("beam_wide", "beam")]
+
+
+class Runner:
+    """An engine in a process of its own, which is kept stopped between turns, since idle threads may spin."""
+
+    def __init__(self, name, python, setup, log):
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+        if name.startswith("vLLM"):  # As its manual advises.
+            libraries = [ctypes.util.find_library("tcmalloc_minimal"), *Path(python).parent.parent.glob("lib/libiomp5.so")]
+            environment["LD_PRELOAD"] = ":".join(map(str, filter(None, libraries)))
+        command = [python, Path(__file__).with_name("engines.py"), name, setup.files.folder, setup.kernels.num_threads]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+        self.process = psutil.Popen(list(map(str, command)), env=environment, text=True, **pipes)
+        self.name, self.log = name, log
+
+    def _family(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def _answer(self):
+        if not (line := self.process.stdout.readline()):
+            self.log.seek(0)
+            raise SystemExit(f"{self.name} failed:\n{self.log.read()[-3000:]}")
+        return json.loads(line)
+
+    def warm_up(self):
+        self.workloads = self._answer()
+        self.ask(prompts=[tokens(32) for _ in range(4)], params={"max_tokens": 8, "temperature": 0})
+        for process in self._family():  # Converting weights does not count toward the peak.
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+
+    def ask(self, **order):
+        for process in self._family():
+            process.resume()
+        print(json.dumps(order), file=self.process.stdin, flush=True)
+        answer = self._answer()
+        for process in self._family():
+            process.suspend()
+        return answer
+
+    def peak_megabytes(self):
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self._family())
+        return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1.024e-3
+
+    def close(self):
+        with suppress(psutil.NoSuchProcess):
+            for process in self._family():
+                process.kill()
+
+
+@contextmanager
+def started(names, pythons, setup):
+    with ExitStack() as stack:
+        runners = {}
+        for name in names:
+            test = f"import importlib.util as u; raise SystemExit(not u.find_spec({ENGINES[name][0]!r}))"
+            if python := next((p for p in [sys.executable, *pythons] if not subprocess.call([p, "-c", test])), None):
+                runners[name] = Runner(name, python, setup, stack.enter_context(tempfile.TemporaryFile("w+")))
+                stack.callback(runners[name].close)
+                runners[name].warm_up()
+        yield runners
+
+
+def errors(runners, setup):
+    """For each engine, against Transformers in float64: the largest error in a token's logprob, and the mean KL."""
+    import torch
+    import transformers
+
+    ids = setup.tokenizer.encode(PROSE)[:500]
+    model = transformers.AutoModelForCausalLM.from_pretrained(setup.files.folder, dtype=torch.float64)
+    exact = model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
+    own = np.arange(len(ids) - 1), ids[1:]
+    with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+        for name, runner in runners.items():
+            runner.ask(ids=ids, save=file.name)
+            found = np.load(file.name)
+            kl = f"{abs((np.exp(exact) * (exact - found)).sum(1).mean()):.1e}" if found.ndim == 2 else ""
+            chosen = found[own] if found.ndim == 2 else found
+            yield name, f"{np.abs(chosen - exact[own]).max():.1e} | {kl} | {np.exp(-chosen.mean()):.2f}"
+
+
+def print_table(names, rates, shares=None):
+    ours, *peers = names
+    extra = ["x best peer", *["Share of ceiling (range)"] * bool(shares)]
+    print(f"| Workload | {' | '.join([*names, *extra])} |\n|---|{'---|' * (len(names) + len(extra))}")
+    for workload, by_engine in rates.items():
+        if ours not in by_engine:
+            continue
+        cells = [f"{median(by_engine[name]):.{int(median(by_engine[name]) < 100)}f}" if name in by_engine else "" for name in names]
+        best = max((by_engine[name] for name in peers if name in by_engine), key=median, default=None)
+        cells.append(f"{median(np.divide(by_engine[ours], best)):.2f}" if best else "")
+        if shares:
+            cells.append(f"{median(shares[workload]):.2f} ({min(shares[workload]):.2f}-{max(shares[workload]):.2f})")
+        print(f"| `{workload}` | {' | '.join(cells)} |")
+    print()
+
+
+def main(setup, args):
+    weight_bytes = sum(file.stat().st_size for file in setup.weight_files)
+    rates, shares, limits = defaultdict(lambda: defaultdict(list)), defaultdict(list), []
+    with ceiling.probe(setup.kernels.num_threads) as measure, started(args.engines, args.python, setup) as runners:
+        # The ceiling is measured on both sides of Oddsmith's turn, because a shared machine's speed drifts.
+        for name in args.workloads * args.rounds:
+            workload = WORKLOADS[name]
+            prompts, params = workload.prompts(), workload.params
+            print(time.strftime("%X"), name, file=sys.stderr)
+            for engine, runner in runners.items():
+                if name not in runner.workloads:
+                    continue
+                before = measure() if engine == "Oddsmith" else None
+                seconds, count = runner.ask(prompts=prompts, params=params)
+                assert count == len(prompts) * params.get("n", 1) * params["max_tokens"], (engine, name, count)
+                rates[name][engine].append(workload.units / seconds)
+                if before:
+                    limits.append(np.maximum(before, measure()))
+                    shares[name].append(ceiling.least_seconds(workload.passes, args.architecture, weight_bytes, *limits[-1]) / seconds)
+        peaks = {name: runner.peak_megabytes() for name, runner in runners.items()}
+        accuracy = dict(errors(runners, setup))
+
+    if limits:
+        print("Ceiling: {:.0f} GFLOP/s and {:.0f} GB/s\n".format(*np.median(limits, axis=0)))
+    print_table([name for name in EXACT if name in runners or name == EXACT[0]], rates, shares)
+    if EIGHT_BIT[0] in runners:
+        print_table([name for name in EIGHT_BIT if name in runners], rates)
+    print("| Engine | Peak MB | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
+    for name in args.engines:
+        print(f"| {name} | {peaks[name]:.0f} | {accuracy[name]} |" if name in runners else f"| {name} | not run | | | |")
+    print()
+    for name, other in COMPARISONS:
+        if name in shares and other in shares:
+            ratio = median(np.divide(rates[name]["Oddsmith"], rates[other]["Oddsmith"]))
+            print(f"- `{name}` runs at {ratio:.2f} times the rate of `{other}`.")
+    if args.chart:
+        medians = {w: {name: median(by[name]) for name in EXACT if name in by} for w, by in rates.items()}
+        chart.draw({workload: by for workload, by in medians.items() if len(by) > 1}, args.model, args.chart)
