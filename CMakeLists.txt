@@ -18,7 +18,7 @@ function(add_kernels isa)
   # Symbols stay, for profilers.
   nanobind_add_module(${target} NOMINSIZE NOSTRIP
     csrc/attention.cpp csrc/bindings.cpp csrc/int8.cpp csrc/linear.cpp csrc/memory.cpp
-    csrc/norm.cpp csrc/thread_pool.cpp csrc/vocabulary.cpp)
+    csrc/norm.cpp csrc/program.cpp csrc/program_bindings.cpp csrc/thread_pool.cpp csrc/vocabulary.cpp)
   target_compile_definitions(${target} PRIVATE ODDSMITH_MODULE=${target})
   # Left free to fuse multiplies and adds, the compiler would round a loop's body and its tail differently.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})

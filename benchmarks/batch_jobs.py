@@ -51,8 +51,26 @@ def _ray(model):
 
 
 def _peak_megabytes(model, folder, count):
-    flags = ["--max-tokens", 2, "--logprobs", 5, "--kv-cache-memory-bytes", 200 << 20, "--max-model-len", 512, "--overwrite"]
-    command = [sys.executable, "-m", "oddsmith", "batch", model, _write(folder / "in.jsonl", count), folder / "out.parquet"]
+    flags = [
+        "--max-tokens",
+        2,
+        "--logprobs",
+        5,
+        "--kv-cache-memory-bytes",
+        200 << 20,
+        "--max-model-len",
+        512,
+        "--overwrite",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "oddsmith",
+        "batch",
+        model,
+        _write(folder / "in.jsonl", count),
+        folder / "out.parquet",
+    ]
     job, peak = psutil.Popen(list(map(str, [*command, *flags])), stderr=subprocess.DEVNULL), 0
     while job.poll() is None:
         peak = max(peak, job.memory_info().rss)
@@ -88,7 +106,10 @@ def evaluation(setup, args):
 
     rng, words = random.Random(0), PROSE.split()
     starts = [[rng.randrange(50, len(words) - 5) for _ in range(4)] for _ in range(100)]
-    docs = [{"q": " ".join(words[own[0] - 50 : own[0]]), "choices": [" ".join(words[at : at + 5]) for at in own]} for own in starts]
+    docs = [
+        {"q": " ".join(words[own[0] - 50 : own[0]]), "choices": [" ".join(words[at : at + 5]) for at in own]}
+        for own in starts
+    ]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "docs.jsonl").write_text("\n".join(map(json.dumps, docs)))
         task = {"task": "next_words", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice"}
@@ -97,8 +118,13 @@ def evaluation(setup, args):
         Path(folder, "task.yaml").write_text(json.dumps(task))
         manager = lm_eval.tasks.TaskManager(include_path=folder, include_defaults=False)
         models = OddsmithLM(args.model), HFLM(args.model, device="cpu", dtype="float32", batch_size=16)
-        (ours, mine), (theirs, other) = (timed(lm_eval.simple_evaluate, m, tasks=["next_words"], task_manager=manager) for m in models)
-    scores = [[r[0] for doc in result["samples"]["next_words"] for r in doc["filtered_resps"]] for result in (mine, other)]
+        (ours, mine), (theirs, other) = (
+            timed(lm_eval.simple_evaluate, m, tasks=["next_words"], task_manager=manager) for m in models
+        )
+    scores = [
+        [r[0] for doc in result["samples"]["next_words"] for r in doc["filtered_resps"]] for result in (mine, other)
+    ]
+    gap = max(abs(a - b) for a, b in zip(*scores, strict=True))
     accuracies = " and ".join(str(result["results"]["next_words"]["acc,none"]) for result in (mine, other))
     print(f"- The harness runs {theirs / ours:.1f} times as fast as with `hf` in float32, at batch size 16.")
-    print(f"- Accuracy {accuracies}; log-likelihoods differ by at most {max(abs(a - b) for a, b in zip(*scores, strict=True)):.0e}.")
+    print(f"- Accuracy {accuracies}; log-likelihoods differ by at most {gap:.0e}.")

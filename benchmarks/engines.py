@@ -10,9 +10,21 @@ import tempfile
 import time
 
 import numpy as np
+from workloads import UNAIDED, tokens
 
-CONTEXT = 4352
-EVERYTHING = ["single", "prefill", "batch", "batch_logprobs", "parallel", "score", "choices", "full_vocab", "beam", "long"]
+CONTEXT, CACHE = 4352, 384 << 20
+EVERYTHING = [
+    "single",
+    "prefill",
+    "batch",
+    "batch_logprobs",
+    "parallel",
+    "score",
+    "choices",
+    "full_vocab",
+    "beam",
+    "long",
+]
 
 
 def log_softmax(logits):
@@ -31,7 +43,18 @@ class Oddsmith:
         import oddsmith
 
         self.params = oddsmith.SamplingParams
-        self.llm = oddsmith.LLM(folder, num_threads=threads, max_logprobs=-1, **options)
+        self.llm = oddsmith.LLM(
+            folder,
+            num_threads=threads,
+            max_model_len=CONTEXT,
+            max_logprobs=-1,
+            kv_cache_memory_bytes=CACHE,
+            **UNAIDED,
+            **options,
+        )
+        # The peers claim their caches at the start. Ours is touched as it is used, so it is used up first.
+        while (stats := self.llm.llm_engine.get_stats()).num_touched_blocks < stats.num_blocks:
+            self.run([tokens(1) for _ in range(256)], {"max_tokens": 1})
 
     def run(self, prompts, params):
         return generated(self.llm.generate(prompts, self.params(**params), use_tqdm=False))
@@ -131,7 +154,11 @@ class CTranslate2:
         if params.get("use_beam_search"):
             options = {"beam_size": params["n"]}
         elif params["temperature"]:
-            options = {"sampling_topk": 0, "sampling_topp": params["top_p"], "sampling_temperature": params["temperature"]}
+            options = {
+                "sampling_topk": 0,
+                "sampling_topp": params["top_p"],
+                "sampling_temperature": params["temperature"],
+            }
         results = self.generator.generate_batch(
             prompts,
             num_hypotheses=params.get("n", 1),

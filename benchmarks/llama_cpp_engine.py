@@ -64,7 +64,12 @@ class LlamaCpp:
 
         def context(length, unified):
             settings = c.llama_context_default_params()
-            settings.n_ctx, settings.n_batch, settings.n_seq_max, settings.kv_unified = length, CONTEXT, SEQUENCES, unified
+            settings.n_ctx, settings.n_batch, settings.n_seq_max, settings.kv_unified = (
+                length,
+                CONTEXT,
+                SEQUENCES,
+                unified,
+            )
             settings.n_threads = settings.n_threads_batch = threads
             settings.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED
             return c.llama_init_from_model(model, settings)
@@ -93,7 +98,9 @@ class LlamaCpp:
             c.llama_sampler_chain_add(sampler, step)
         memory = c.llama_get_memory(context)
         c.llama_memory_clear(memory, False)
-        self._decode(context, [(t, at, s, at == length - 1) for s, ids in enumerate(prompts) for at, t in enumerate(ids)])
+        self._decode(
+            context, [(t, at, s, at == length - 1) for s, ids in enumerate(prompts) for at, t in enumerate(ids)]
+        )
         for sequence in range(1, n):
             c.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
         rows, count = [(s + 1) * length - 1 for s in range(len(prompts)) for _ in range(n)], 0

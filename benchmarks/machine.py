@@ -11,7 +11,7 @@ from statistics import median
 import ceiling
 import numpy as np
 from timing import rate_of
-from workloads import WORKLOADS
+from workloads import UNAIDED, WORKLOADS
 
 from oddsmith import LLM
 from oddsmith.models.config import ModelConfig
@@ -23,7 +23,13 @@ LARGE |= {"model_type": "llama", "num_attention_heads": 24, "num_key_value_heads
 
 
 def _footprint(model, prompts, prompt_logprobs=None):
-    command = [sys.executable, Path(__file__).with_name("footprint.py"), model, str(prompts), json.dumps(prompt_logprobs)]
+    command = [
+        sys.executable,
+        Path(__file__).with_name("footprint.py"),
+        model,
+        str(prompts),
+        json.dumps(prompt_logprobs),
+    ]
     return json.loads(subprocess.check_output(command))
 
 
@@ -31,11 +37,11 @@ def footprint(setup, args):
     starts = [_footprint(args.model, 0)["start"] for _ in range(args.rounds)]
     print(f"- Import to first token: {median(starts):.2f} s ({min(starts):.2f}-{max(starts):.2f}).")
     plain, scoring = (_footprint(args.model, 8, logprobs)["overhead"] for logprobs in (None, 5))
-    print(f"- Memory beyond weights and touched cache, 8 x 1,000 tokens in: {plain:.0f} MB; {scoring:.0f} MB with 5 prompt logprobs.")
+    print(f"- Memory beyond weights and touched cache, 8 x 1,000 tokens in: {plain:.0f} MB; scored, {scoring:.0f} MB.")
 
 
 def neighbour(setup, args):
-    llm = LLM(args.model)
+    llm = LLM(args.model, **UNAIDED)
     spin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\nwhile True: pass"
     for name in ("single", "prefill", "batch"):
         ratios = []
@@ -46,7 +52,9 @@ def neighbour(setup, args):
                     ratios.append(rate_of(llm, WORKLOADS[name]) / alone)
                 finally:
                     busy.kill()
-        print(f"- `{name}` with a busy process on one core: {median(ratios):.2f} of its rate (least {min(ratios):.2f}).")
+        print(
+            f"- `{name}` with a busy process on one core: {median(ratios):.2f} of its rate (least {min(ratios):.2f})."
+        )
 
 
 def _write_random(folder, model, tokenizer):
@@ -58,7 +66,11 @@ def _write_random(folder, model, tokenizer):
             shapes |= {name: (size, projection.inputs) for name, size in projection.modules.items()}
     header, end = {}, 0
     for name, shape in shapes.items():
-        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * int(np.prod(shape))]}
+        header[f"{name}.weight"] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [end, end := end + 2 * int(np.prod(shape))],
+        }
     text, rng = json.dumps(header).encode(), np.random.default_rng(0)
     with (folder / "model.safetensors").open("wb") as file:  # By hand, since the library wants it all in memory.
         file.write(len(text).to_bytes(8, "little") + text)
@@ -74,9 +86,13 @@ def large(setup, args):
     with tempfile.TemporaryDirectory() as folder, ceiling.probe(setup.kernels.num_threads) as measure:
         size = _write_random(Path(folder), model, setup.tokenizer)
         os.sync()
-        peak, llm = _footprint(folder, 0)["peak"], LLM(folder)
+        peak, llm = _footprint(folder, 0)["peak"], LLM(folder, **UNAIDED)
         for _ in range(args.rounds):
             before, rate = measure(), rate_of(llm, workload)
-            shares.append(ceiling.least_seconds(workload.passes, model, size, *np.maximum(before, measure())) * rate / workload.units)
+            shares.append(
+                ceiling.least_seconds(workload.passes, model, size, *np.maximum(before, measure()))
+                * rate
+                / workload.units
+            )
     print(f"- {model.size.weights / 1e9:.1f} billion random weights: peak memory {peak / size:.2f} times the file.")
     print(f"- `single` on them: {rate:.1f} tokens/s, {median(shares):.2f} of the ceiling.")

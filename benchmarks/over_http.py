@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from statistics import median, quantiles
 
 from timing import rate_of, timed
-from workloads import WORKLOADS
+from workloads import UNAIDED, WORKLOADS
 
 from oddsmith import LLM
 
@@ -37,8 +37,9 @@ async def _stream(port, prompt, params, delay):
 
 @contextmanager
 def server(model):
-    """Gives a function that sends prompts after their delays, and returns the times to first token and between tokens."""
+    """Gives a function that sends prompts after their delays, and returns the waits for first and later tokens."""
     command = [sys.executable, "-m", "oddsmith", "serve", model, "--port", "0", "--disable-uvicorn-access-log"]
+    command += ["--num-speculative-tokens", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(match[1] for line in process.stderr if (match := re.search(r"Serving .*:(\d+)$", line)))
@@ -54,12 +55,14 @@ def server(model):
 
 
 def _row(name, rate, ratio, first, later):
-    latencies = (f"{1000 * median(t):.0f} / {1000 * quantiles(t * 2, n=20, method='inclusive')[-1]:.0f}" for t in (first, later))
+    latencies = (
+        f"{1000 * median(t):.0f} / {1000 * quantiles(t * 2, n=20, method='inclusive')[-1]:.0f}" for t in (first, later)
+    )
     print(f"| {name} | {rate:.0f} | {ratio} | {' | '.join(latencies)} |")
 
 
 def main(setup, args):
-    llm = LLM(args.model)
+    llm = LLM(args.model, **UNAIDED)
     print("| Load | Tokens/s | Of offline | First token, ms (median / p95) | Between tokens |\n|---|---|---|---|---|")
     with server(args.model) as stream:
         for name in ("single", "batch"):

@@ -30,7 +30,10 @@ class Runner:
     def __init__(self, name, python, setup, log):
         environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
         if name.startswith("vLLM"):  # As its manual advises.
-            libraries = [ctypes.util.find_library("tcmalloc_minimal"), *Path(python).parent.parent.glob("lib/libiomp5.so")]
+            libraries = [
+                ctypes.util.find_library("tcmalloc_minimal"),
+                *Path(python).parent.parent.glob("lib/libiomp5.so"),
+            ]
             environment["LD_PRELOAD"] = ":".join(map(str, filter(None, libraries)))
         command = [python, Path(__file__).with_name("engines.py"), name, setup.files.folder, setup.kernels.num_threads]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
@@ -109,7 +112,10 @@ def print_table(names, rates, shares=None):
     for workload, by_engine in rates.items():
         if ours not in by_engine:
             continue
-        cells = [f"{median(by_engine[name]):.{int(median(by_engine[name]) < 100)}f}" if name in by_engine else "" for name in names]
+        cells = [
+            f"{median(by_engine[name]):.{int(median(by_engine[name]) < 100)}f}" if name in by_engine else ""
+            for name in names
+        ]
         best = max((by_engine[name] for name in peers if name in by_engine), key=median, default=None)
         cells.append(f"{median(np.divide(by_engine[ours], best)):.2f}" if best else "")
         if shares:
@@ -136,7 +142,9 @@ def main(setup, args):
                 rates[name][engine].append(workload.units / seconds)
                 if before:
                     limits.append(np.maximum(before, measure()))
-                    shares[name].append(ceiling.least_seconds(workload.passes, args.architecture, weight_bytes, *limits[-1]) / seconds)
+                    shares[name].append(
+                        ceiling.least_seconds(workload.passes, args.architecture, weight_bytes, *limits[-1]) / seconds
+                    )
         peaks = {name: runner.peak_megabytes() for name, runner in runners.items()}
         accuracy = dict(errors(runners, setup))
 
@@ -147,7 +155,9 @@ def main(setup, args):
         print_table([name for name in EIGHT_BIT if name in runners], rates)
     print("| Engine | Peak MB | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
     for name in args.engines:
-        print(f"| {name} | {peaks[name]:.0f} | {accuracy[name]} |" if name in runners else f"| {name} | not run | | | |")
+        print(
+            f"| {name} | {peaks[name]:.0f} | {accuracy[name]} |" if name in runners else f"| {name} | not run | | | |"
+        )
     print()
     for name, other in COMPARISONS:
         if name in shares and other in shares:

@@ -6,6 +6,7 @@ import batch_jobs
 import machine
 import over_http
 import race
+import speculation
 from engines import ENGINES
 from workloads import WORKLOADS
 
@@ -17,6 +18,7 @@ from oddsmith.models.families import describe
 PARTS = {
     "race": race.main,
     "server": over_http.main,
+    "speculation": speculation.main,
     "footprint": machine.footprint,
     "neighbour": machine.neighbour,
     "large": machine.large,

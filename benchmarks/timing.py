@@ -10,4 +10,6 @@ def timed(function, *arguments, **options):
 
 
 def rate_of(llm, workload):
-    return workload.units / timed(llm.generate, workload.prompts(), SamplingParams(**workload.params), use_tqdm=False)[0]
+    return (
+        workload.units / timed(llm.generate, workload.prompts(), SamplingParams(**workload.params), use_tqdm=False)[0]
+    )

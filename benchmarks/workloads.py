@@ -13,6 +13,8 @@ PEOPLE = {
     "minItems": 20,
     "items": {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False},
 }
+# Random prompts lead to output that repeats itself. Guessing would flatter us there, so the workloads run without it.
+UNAIDED = {"num_speculative_tokens": 0}
 _rng = random.Random(0)
 
 

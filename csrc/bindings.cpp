@@ -1,11 +1,4 @@
 // The Python face of the kernels. Every shape and index is checked here, and nowhere below.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <new>
 
@@ -13,62 +6,16 @@
 #include <cpuid.h>
 #endif
 
-#include "attention.h"
+#include "checked.h"
 #include "int8.h"
-#include "linear.h"
-#include "memory.h"
-#include "norm.h"
 #include "vocabulary.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ODDSMITH_NAMESPACE {
 namespace {
 
-template <class Item, int Dimensions>
-using Array = nb::ndarray<Item, nb::numpy, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Bias = std::optional<Array<const float, 1>>;
-
-// Keeps every product of two sizes, and every token id, far inside its integer type.
-constexpr Index kMaxSize = 1 << 24;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw nb::value_error(message);
-}
-
-bool within(Index value, Index least, Index most) { return least <= value && value <= most; }
-
-template <class AnyArray>
-Index extent(const AnyArray& array, int axis) {
-  return array.shape(axis);
-}
-
-template <class Item, class... Extents>
-Array<Item, sizeof...(Extents)> new_array(Extents... extents) {
-  void* data = take_buffer((sizeof(Item) * ... * extents));
-  return {data, {size_t(extents)...}, nb::capsule(data, return_buffer)};
-}
-
-template <class Body>
-void without_gil(Body body) {
-  nb::gil_scoped_release released;
-  body();
-}
-
-const float* checked_bias(const Bias& bias, Index size) {
-  require(!bias || extent(*bias, 0) == size, "the bias has the wrong length");
-  return bias ? bias->data() : nullptr;
-}
-
 void touch_memory(ThreadPool& pool, const Array<uint8_t, 1>& memory) {
   without_gil([&] { touch(pool, reinterpret_cast<char*>(memory.data()), extent(memory, 0)); });
 }
-
-struct PackedMatrix {
-  Matrix matrix;
-  Array<uint8_t, 1> storage;
-};
 
 // `allocate(bytes)` supplies zeroed memory, so the caller decides where weights lie.
 void init_matrix(PackedMatrix* self, WeightType type, Arithmetic arithmetic, Index outputs, Index inputs,
@@ -124,8 +71,7 @@ void add_linear(ThreadPool& pool, const Array<float, 2>& sum, const Array<const 
 auto norm(ThreadPool& pool, const Array<const float, 2>& x, const Array<const float, 1>& weight,
           const Bias& bias, float epsilon, bool centered) {
   Index rows = extent(x, 0), width = extent(x, 1);
-  require(width > 0 && extent(weight, 0) == width, "the weight has the wrong length");
-  Norm settings{width, weight.data(), checked_bias(bias, width), epsilon, centered};
+  Norm settings = checked_norm(width, weight, bias, epsilon, centered);
   auto out = new_array<float>(rows, width);
   without_gil([&] { normalize(pool, settings, x.data(), rows, out.data()); });
   return out;
@@ -133,13 +79,10 @@ auto norm(ThreadPool& pool, const Array<const float, 2>& x, const Array<const fl
 
 void norm_heads(ThreadPool& pool, const Array<float, 2>& x, Index first, Index count,
                 const Array<const float, 1>& weight, const Bias& bias, float epsilon, bool centered) {
-  Index width = extent(weight, 0);
-  require(within(width, 1, kMaxSize) && within(first, 0, kMaxSize) &&
-              within(count, 0, extent(x, 1) / width - first),
-          "the heads lie outside x");
-  Norm settings{width, weight.data(), checked_bias(bias, width), epsilon, centered};
-  without_gil(
-      [&] { normalize_heads(pool, settings, x.data() + first * width, extent(x, 0), extent(x, 1), count); });
+  Norm settings = checked_norm(extent(x, 1), first, count, weight, bias, epsilon, centered);
+  without_gil([&] {
+    normalize_heads(pool, settings, x.data() + first * settings.width, extent(x, 0), extent(x, 1), count);
+  });
 }
 
 void cap_softly(ThreadPool& pool, const Array<float, 2>& x, float cap) {
@@ -172,17 +115,9 @@ void init_plan(AttentionPlan* self, const Heads& heads,
 template <class Item>
 auto attention(ThreadPool& pool, const Array<const float, 2>& qkv, const AttentionPlan& plan,
                const Array<Item, 5>& cache, Index layer) {
-  const Heads& heads = plan.heads();
-  require(extent(qkv, 0) == plan.rows() && extent(qkv, 1) == heads.qkv_width(), "qkv has the wrong shape");
-  require(extent(cache, 2) == heads.kv_heads && extent(cache, 3) == 2 && extent(cache, 4) == heads.page(),
-          "the cache has the wrong shape");
-  require(plan.highest_block() < extent(cache, 0), "a block lies outside the cache");
-  require(within(layer, 0, extent(cache, 1) - 1), "the layer lies outside the cache");
-  Index layer_size = heads.kv_heads * 2 * heads.page();
-  auto out = new_array<float>(plan.rows(), heads.query_heads * heads.dim);
-  without_gil([&] {
-    plan.run(pool, qkv.data(), cache.data() + layer * layer_size, extent(cache, 1) * layer_size, out.data());
-  });
+  auto attend = checked_attention(pool, extent(qkv, 0), extent(qkv, 1), plan, cache, layer);
+  auto out = new_array<float>(plan.rows(), plan.heads().query_heads * plan.heads().dim);
+  without_gil([&] { attend(qkv.data(), out.data()); });
   return out;
 }
 
@@ -277,6 +212,7 @@ void define(nb::module_& module) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh);
 
+  define_program(module);
   nb::class_<PackedMatrix>(module, "Matrix").def("__init__", init_matrix);
   nb::class_<Heads>(module, "Heads").def("__init__", init_heads).def_prop_ro("page", &Heads::page);
   nb::class_<AttentionPlan>(module, "AttentionPlan").def("__init__", init_plan);

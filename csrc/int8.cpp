@@ -105,24 +105,28 @@ struct Group {
 };
 
 // Compared as integers, NaN is the largest of all, and so it spreads to the result as it should.
-float largest_magnitude(const Floats (&values)[kGroupVectors]) {
+inline float largest_magnitude(const Floats (&values)[kGroupVectors]) {
   Ints most{};
-  for (Floats v : values) most = ((Ints)v & 0x7fffffff) > most ? (Ints)v & 0x7fffffff : most;
-  int32_t lanes[kLanes], bits = 0;
-  std::memcpy(lanes, &most, sizeof most);
-  for (int32_t lane : lanes) bits = std::max(bits, lane);
+  for (Floats v : values) most = kLarger(most, (Ints)v & 0x7fffffff);
+  int32_t bits = fold_lanes<int32_t>(most, kLarger);
   return load<float>(&bits);
 }
 
 // Writes round(value / scale) for a group, and returns the sum of what it wrote.
 template <class Item>
-int32_t round_group(const Floats (&values)[kGroupVectors], float scale, Item* to) {
+inline int32_t round_group(const Floats (&values)[kGroupVectors], float scale, Item* to) {
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits. A smaller scale has no float32 inverse.
   float inverse = scale > 0x1p-126f ? 1 / scale : 0;
-  int32_t lanes[kGroup], total = 0;
-  for (int v = 0; v < kGroupVectors; v++) store((float*)lanes + v * kLanes, values[v] * inverse + 0x1.8p23f);
-  for (int i = 0; i < kGroup; i++) total += to[i] = int8_t(lanes[i]);
-  return total;
+  typedef Item Items __attribute__((vector_size(kLanes * sizeof(Item))));
+  Words total{};
+  ODDSMITH_UNROLL
+  for (int v = 0; v < kGroupVectors; v++) {
+    Words rounded = (Words)(values[v] * inverse + 0x1.8p23f) - 0x4b400000;
+    Items items = __builtin_convertvector(rounded, Items);
+    std::memcpy(to + v * kLanes, &items, sizeof items);
+    total += rounded;
+  }
+  return int16_t(fold_lanes<uint32_t>(total, kSum));  // All that a real sum needs, and it tames that of NaNs.
 }
 
 template <class Multiplier>

@@ -143,14 +143,23 @@ inline uint16_t to_half(float x) {
 // Passes over a NaN in `b`.
 inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 
-inline float sum_of_lanes(Floats v) {
-  ODDSMITH_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    ODDSMITH_UNROLL
-    for (int i = 0; i < half; i++) v[i] += v[i + half];
+// Combines the two halves of a vector, and those of the result, down to one lane.
+template <class Item, int Lanes = kLanes, class Vector, class Combine>
+inline Item fold_lanes(Vector v, Combine combine) {
+  if constexpr (Lanes == 2) {
+    return combine(v[0], v[1]);
+  } else {
+    typedef Item Half __attribute__((vector_size(Lanes * 2)));
+    Half halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return fold_lanes<Item, Lanes / 2>(combine(halves[0], halves[1]), combine);
   }
-  return v[0];
 }
+
+constexpr auto kSum = [](auto a, auto b) { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) { return b > a ? b : a; };
+
+inline float sum_of_lanes(Floats v) { return fold_lanes<float>(v, kSum); }
 
 // The largest of `count` values, passing over NaN.
 inline float largest(const float* values, Index count) {
@@ -161,11 +170,7 @@ inline float largest(const float* values, Index count) {
     odd = larger(odd, load(values + i + kLanes));
   }
   for (; i < count; i += kLanes) even = larger(even, load_up_to(values + i, count - i, -kInfinity));
-  even = larger(even, odd);
-  float peak = even[0];
-  ODDSMITH_UNROLL
-  for (int lane = 1; lane < kLanes; lane++) peak = even[lane] > peak ? even[lane] : peak;
-  return peak;
+  return fold_lanes<float>(larger(even, odd), kLarger);
 }
 
 // e^x within two ulps; 0 below -87 and e^88 above 88, which keeps the result a normal number.

@@ -41,7 +41,7 @@ class Simulation:
         assert sum(work.length for work in plan.work) <= self.budget
         for source, target in plan.copies:
             self.cache[target] = self.cache[source][:]
-        for sequence, start, length in plan.work:
+        for sequence, start, length, _ in plan.work:
             for at in range(start, start + length):
                 self.cache[sequence.blocks[at // SIZE].id][at % SIZE] = sequence.root, sequence.token_ids[: at + 1]
         self.scheduler.commit(plan)

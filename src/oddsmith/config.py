@@ -45,6 +45,7 @@ class EngineArgs:
     enable_prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
     num_threads: int | None = None
+    num_speculative_tokens: int = 7
 
     seed: int | None = None
     logprobs_mode: str = "raw_logprobs"
@@ -122,6 +123,8 @@ def _checked(name: str, value: Any) -> Any:
             return check.integer(name, value, -(2**63), 2**64 - 1)
         case "max_logprobs":
             return check.integer(name, value, -1)
+        case "num_speculative_tokens":
+            return check.integer(name, value, 0, 64)
         case "num_threads":
             return check.integer(name, value, 1, 1024)
         case _:

@@ -1,6 +1,6 @@
 """What a backend supplies. Its tensors, weights, caches and plans are opaque to everything else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -52,7 +52,31 @@ class Span(NamedTuple):
     """The cache blocks of the whole sequence, in order."""
 
 
-class Ops(Protocol):
+class LayerOps(Protocol):
+    """All that a layer without experts is made of."""
+
+    def norm(self, x: Tensor, layer: Any) -> Tensor: ...
+
+    def norm_heads(self, qkv: Tensor, shape: AttentionShape, queries: Any, keys: Any) -> Tensor:
+        """Applies a norm to each head of the queries, and another to each of the keys. May overwrite `qkv`."""
+
+    def linear(self, x: Tensor, layer: Any) -> Tensor: ...
+
+    def add_linear(self, total: Tensor, x: Tensor, layer: Any) -> Tensor:
+        """total + linear(x), which may overwrite `total`."""
+
+    def add(self, total: Tensor, x: Tensor) -> Tensor:
+        """Which may overwrite `total`."""
+
+    def attention(self, qkv: Tensor, plan: Any, cache: Any, layer: int) -> Tensor:
+        """Rotates queries and keys, stores keys and values in the cache, and attends causally."""
+
+
+LayerFunction = Callable[[Tensor, Any, Any], Tensor]
+"""Of the residual, which it may overwrite, an attention plan and the cache."""
+
+
+class Ops(LayerOps, Protocol):
     block_size: int
     name: str
     """Of the arithmetic. Results can repeat only where it is the same."""
@@ -94,21 +118,11 @@ class Ops(Protocol):
     def embed(self, layer: Any, ids: list[int]) -> Tensor:
         """Rows of a linear layer's weight."""
 
-    def norm(self, x: Tensor, layer: Any) -> Tensor: ...
-
-    def norm_heads(self, qkv: Tensor, shape: AttentionShape, queries: Any, keys: Any) -> Tensor:
-        """Applies a norm to each head of the queries, and another to each of the keys. May overwrite `qkv`."""
-
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """cap * tanh(x / cap), which may overwrite `x`."""
 
-    def linear(self, x: Tensor, layer: Any) -> Tensor: ...
-
-    def add_linear(self, total: Tensor, x: Tensor, layer: Any) -> Tensor:
-        """total + linear(x), which may overwrite `total`."""
-
-    def attention(self, qkv: Tensor, plan: Any, cache: Any, layer: int) -> Tensor:
-        """Rotates queries and keys, stores keys and values in the cache, and attends causally."""
+    def fuse(self, layer: Callable[..., Tensor], width: int, shape: AttentionShape) -> LayerFunction:
+        """`layer(ops, x, plan, cache)` with `ops` filled in. It may be run only once, to see which ops it calls."""
 
     def to_numpy(self, x: Tensor) -> Floats: ...
 

@@ -29,6 +29,7 @@ ENGINE: Flags = {
     "enable_prefix_caching": (bool, "Reuse what earlier prompts computed."),
     "kv_cache_memory_bytes": (int, "The size of the KV cache."),
     "num_threads": (int, "By default, every usable core."),
+    "num_speculative_tokens": (int, "The most tokens to guess ahead; 0 for none. Results are the same."),
     "max_logprobs": (int, "The most alternatives that a request may ask for; -1 for no limit."),
     "max_beam_width": (int, "The widest beam search."),
     "max_result_bytes": (int, "The largest result that a request may ask for."),

@@ -20,7 +20,14 @@ from oddsmith.models.files import ModelFiles
 CHECKPOINT_SECONDS = 0.5
 _ERRORS_SHOWN = 5
 # Results repeat whatever these are, so a job may resume with others.
-_PACING = ("num_threads", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "kv_cache_memory_bytes")
+_PACING = (
+    "num_threads",
+    "num_speculative_tokens",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+    "kv_cache_memory_bytes",
+)
 
 Numbered = Iterator[tuple[int, Record]]
 

@@ -40,6 +40,12 @@ class Matcher:
         self._check()
         return bitmask
 
+    def amended(self, guess: list[int], most: int) -> list[int]:
+        """As much of a guess as the grammar allows, and then what it forces."""
+        trial = self._matcher.deep_copy()  # Looking ahead spends the parser's budgets, and may fail.
+        allowed = guess[: trial.try_consume_tokens(guess)] if guess else []
+        return [*allowed, *trial.compute_ff_tokens()][:most]
+
     def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()

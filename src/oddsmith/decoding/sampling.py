@@ -9,6 +9,7 @@ import numpy as np
 
 from oddsmith.backends.native.vocabulary import Draw, Vocabulary
 from oddsmith.decoding.continuation import Continuation, RequestSpec
+from oddsmith.decoding.drafts import Drafter
 from oddsmith.decoding.report import NOT_FINITE
 from oddsmith.decoding.search import NO_TOKEN_LEFT, Choices, Move, Row, Search, Settled
 
@@ -30,6 +31,12 @@ class Sampling(Search):
     def __init__(self, spec: RequestSpec) -> None:
         super().__init__(spec, spec.width)
         self._unfinished = spec.width
+        self._drafters: dict[Continuation, Drafter] = {}
+
+    def draft(self, continuation: Continuation, tokens: list[int], most: int) -> list[int]:
+        if continuation not in self._drafters:
+            self._drafters[continuation] = Drafter(continuation)
+        return self._drafters[continuation].draft(tokens, most)
 
     @classmethod
     def choose(cls, vocabulary: Vocabulary, rows: Sequence[tuple[Self, Row]], choices: Choices) -> None:

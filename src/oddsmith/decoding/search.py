@@ -70,6 +70,10 @@ class Search(ABC):
     def settled(self) -> list[Settled]:
         """The outputs, by index."""
 
+    def draft(self, continuation: Continuation, tokens: list[int], most: int) -> list[int]:
+        """A guess at what will follow `tokens`, which are the prompt's and the continuation's."""
+        return []
+
     def fail(self, message: str) -> None:
         self.finished, self.error = True, self.error or message
 

@@ -17,12 +17,16 @@ from oddsmith.engine.prompt_scores import score_prompts
 from oddsmith.engine.prompts import Prompt
 from oddsmith.engine.request import Request
 from oddsmith.engine.runner import Runner
-from oddsmith.engine.scheduler import Plan, Scheduler, Sequence
+from oddsmith.engine.scheduler import Plan, Scheduler, Sequence, Work
 from oddsmith.engine.setup import Setup
 from oddsmith.errors import InvalidRequestError
+from oddsmith.logprobs import Floats
 from oddsmith.outputs import EngineStats, RequestOutput
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
+
+# Up to about this many rows, a step takes as long as reading the weights does, so guesses ride nearly free.
+_ROWS_FOR_GUESSING = 12
 
 
 class LLMEngine:
@@ -103,11 +107,12 @@ class LLMEngine:
         """Computes one batch, and returns the outputs that it brought about."""
         with self._changing():
             plan = self._scheduler.schedule()
+            self._add_drafts(plan)
             self._runner.run(plan, self._scheduler.pool.touched)
             self._scheduler.commit(plan)
             furthest = self._note_progress(plan)
             score_prompts(self._runner, self._setup.vocabulary, furthest)
-            self._decode([work.sequence for work in plan.work if not work.sequence.gap])
+            self._decode([work for work in plan.work if not work.sequence.gap])
             outputs = {request: output for request in furthest if (output := request.output())}
             for request in furthest:
                 if request.search.finished:
@@ -122,7 +127,7 @@ class LLMEngine:
     def _note_progress(self, plan: Plan) -> dict[Request, Sequence]:
         """The requests in a plan, each with the sequence of it that has come furthest."""
         furthest: dict[Request, Sequence] = {}
-        for sequence, start, _ in plan.work:
+        for sequence, start, _, _ in plan.work:
             request, _ = self._owners[sequence]
             if request.metrics.first_scheduled_time is None:
                 request.metrics.first_scheduled_time, request.num_cached_tokens = time.time(), start
@@ -130,24 +135,52 @@ class LLMEngine:
                 furthest[request] = sequence
         return furthest
 
-    def _decode(self, computed: list[Sequence]) -> None:
-        due: list[tuple[Request, Continuation]] = []
+    def _add_drafts(self, plan: Plan) -> None:
+        most = self._setup.args.num_speculative_tokens
+        spare = max(_ROWS_FOR_GUESSING, most + 1) - sum(work.length for work in plan.work)
+        for index, (sequence, start, length, _) in enumerate(plan.work if most and spare > 0 else ()):
+            request, continuation = self._owners[sequence]
+            if not length or start + length < len(sequence.token_ids):
+                continue
+            draft = request.search.draft(continuation, sequence.token_ids, min(most, spare, plan.budget))
+            if draft and max(draft) < self._setup.model.vocab_size:  # A tokenizer can know more than its model.
+                self._scheduler.add_draft(plan, index, draft)
+                spare -= len(draft)
+
+    def _decode(self, computed: list[Work]) -> None:
+        """Chooses a token for each sequence, and goes on choosing for as long as its draft proves right."""
+        due: list[tuple[Work, int]] = []
         slots: list[int] = []
-        for sequence in computed:
-            request, _ = owner = self._owners[sequence]
+        for work in computed:
+            (request, _), last = self._owners[work.sequence], work.sequence.computed - 1
             request.search.finished |= request.spec.max_tokens == 0
             if not request.search.finished:
                 request.metrics.first_token_time = request.metrics.first_token_time or time.time()
-                due.append(owner)
-                slots += self._runner.slots(sequence.blocks, sequence.computed - 1, sequence.computed)
-        owners = iter(due)
+                due += [(work, accepted) for accepted in range(len(work.draft) + 1)]
+                slots += self._runner.slots(work.sequence.blocks, last, last + len(work.draft) + 1)
+        remaining = iter(due)
         for logits in self._runner.logits(slots):
-            rows = [
-                (request.search, continuation, row)
-                for row, (request, continuation) in zip(logits, owners, strict=False)
-            ]
-            for parent, successors in advance(self._setup.vocabulary, rows):
-                self._branch(parent, successors)
+            rounds: dict[int, list[tuple[Work, Floats]]] = {}
+            for row, (work, accepted) in zip(logits, remaining, strict=False):
+                rounds.setdefault(accepted, []).append((work, row))
+            for accepted in sorted(rounds):
+                rows = [(self._owners[w.sequence], row) for w, row in rounds[accepted] if self._reaches(w, accepted)]
+                for move in advance(self._setup.vocabulary, [(r.search, one, row) for (r, one), row in rows]):
+                    self._branch(*move)
+        for work in computed:
+            if work.draft:
+                self._scheduler.drop_draft(work.sequence)
+
+    def _reaches(self, work: Work, accepted: int) -> bool:
+        """Whether a sequence has chosen just so many tokens of its draft. They then count as computed."""
+        sequence, end = work.sequence, work.start + work.length
+        if not accepted:
+            return True
+        if sequence not in self._owners or self._owners[sequence][0].search.finished:
+            return False
+        if agrees := tuple(sequence.token_ids[end:]) == work.draft[:accepted]:
+            self._scheduler.mark_computed(sequence, end + accepted)
+        return agrees
 
     def _branch(self, parent: Continuation, successors: list[Continuation]) -> None:
         sequence = self._sequences[parent.spec].pop(parent)

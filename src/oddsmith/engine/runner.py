@@ -59,12 +59,13 @@ class Runner:
         for source, target in plan.copies:
             for store in (self._hidden, self.scores):
                 store[target * size : (target + 1) * size] = store[source * size : (source + 1) * size]
-        token_ids, slots, spans = [], [], []
-        for sequence, start, length in plan.work:
+        token_ids: list[int] = []
+        slots, spans = [], []
+        for sequence, start, length, draft in plan.work:
             if length:
-                token_ids += sequence.token_ids[start : start + length]
-                slots += self.slots(sequence.blocks, start, start + length)
-                spans.append(Span(start, length, [block.id for block in sequence.blocks]))
+                token_ids += (*sequence.token_ids[start : start + length], *draft)
+                slots += self.slots(sequence.blocks, start, start + length + len(draft))
+                spans.append(Span(start, length + len(draft), [block.id for block in sequence.blocks]))
         if spans:
             self._hidden[slots] = self._decoder.hidden_states(token_ids, spans, self._cache)
             self.scores["depth"][slots] = 0

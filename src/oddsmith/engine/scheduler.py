@@ -41,6 +41,8 @@ class Work(NamedTuple):
     start: int
     length: int
     """0 for a sequence that was found whole in the prefix cache."""
+    draft: tuple[int, ...] = ()
+    """Guessed tokens, computed after the real ones. They are no part of the sequence until they are accepted."""
 
 
 @dataclass
@@ -109,15 +111,34 @@ class Scheduler:
                 self._preempt_newest()
         return plan
 
+    def add_draft(self, plan: Plan, index: int, tokens: list[int]) -> None:
+        """Adds a guess to work that ends its sequence, if there is room to spare."""
+        sequence, start, length, _ = work = plan.work[index]
+        end = start + length + len(tokens)
+        if len(tokens) <= plan.budget and -(-end // self.pool.block_size) - len(sequence.blocks) <= self.pool.available:
+            self._claim(sequence, start, end)
+            plan.work[index] = work._replace(draft=tuple(tokens))
+            plan.budget -= len(tokens)
+
     def commit(self, plan: Plan) -> None:
-        """Records that the plan has been computed, which opens its blocks to other sequences."""
-        size = self.pool.block_size
-        for sequence, start, length in plan.work:
-            sequence.computed = end = start + length
-            for index in range(start // size, -(-end // size) if length else 0):
-                prefix = sequence.blocks[index - 1].key if index else sequence.root
-                tokens = sequence.token_ids[index * size : min(end, (index + 1) * size)]
-                self.pool.publish(sequence.blocks[index], prefix, tokens)
+        for sequence, start, length, _ in plan.work:
+            self.mark_computed(sequence, start + length)
+
+    def mark_computed(self, sequence: Sequence, end: int) -> None:
+        """Opens its blocks to other sequences, up to `end`."""
+        size, start = self.pool.block_size, sequence.computed
+        sequence.computed = end
+        for index in range(start // size, -(-end // size) if end > start else 0):
+            prefix = sequence.blocks[index - 1].key if index else sequence.root
+            tokens = sequence.token_ids[index * size : min(end, (index + 1) * size)]
+            self.pool.publish(sequence.blocks[index], prefix, tokens)
+
+    def drop_draft(self, sequence: Sequence) -> None:
+        """Gives back what was claimed beyond the computed tokens. No one else has seen it."""
+        while len(sequence.blocks) > -(-sequence.computed // self.pool.block_size):
+            self._release_last(sequence)
+        if sequence.blocks:
+            sequence.blocks[-1].claimed = len(sequence.blocks[-1].tokens)
 
     def _has_room(self, plan: Plan) -> bool:
         return plan.budget > 0 and len(plan.work) < self._max_sequences
@@ -150,19 +171,23 @@ class Scheduler:
         return -(-end // self.pool.block_size) - len(sequence.blocks) + spare
 
     def _assign(self, plan: Plan, sequence: Sequence, end: int) -> None:
-        size, blocks, start = self.pool.block_size, sequence.blocks, sequence.computed
+        blocks, start = sequence.blocks, sequence.computed
         if self._must_copy(sequence):
             # Released first, so that a full cache can hand the same block back.
             source = blocks[-1]
             self._release_last(sequence)
             blocks.append(self.pool.allocate())
             plan.copies.append((source.id, blocks[-1].id))
+        self._claim(sequence, start, end)
+        plan.work.append(Work(sequence, start, end - start))
+        plan.budget -= end - start
+
+    def _claim(self, sequence: Sequence, start: int, end: int) -> None:
+        size, blocks = self.pool.block_size, sequence.blocks
         while len(blocks) * size < end:
             blocks.append(self.pool.allocate())
         for index in range(start // size, len(blocks)):
             blocks[index].claimed = max(blocks[index].claimed, min(size, end - index * size))
-        plan.work.append(Work(sequence, start, end - start))
-        plan.budget -= end - start
 
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
@@ -191,5 +216,5 @@ def _is_being_computed(sequence: Sequence, found: int, plan: Plan) -> bool:
         and other.token_ids[found:end] == tokens[found:end]
         and other.root == sequence.root
         and other.token_ids[:found] == tokens[:found]
-        for other, start, _ in plan.work
+        for other, start, _, _ in plan.work
     )

@@ -1,11 +1,12 @@
 """The one decoder that every family runs on."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from oddsmith.backends.ops import Activation, AttentionShape, Ops, Span, Tensor, widen
+from oddsmith.backends.ops import Activation, AttentionShape, LayerFunction, LayerOps, Ops, Span, Tensor, widen
 from oddsmith.logprobs import Floats
 from oddsmith.models.architecture import Architecture, Layer, Mixture, Mlp, Projection
 from oddsmith.models.checkpoint import Checkpoint
@@ -30,18 +31,41 @@ class _Mixture(NamedTuple):
     experts: list[_Mlp]
     settings: Mixture
 
+    def add_to(self, ops: Ops, total: Tensor, x: Tensor) -> Tensor:
+        """Experts go in order of their numbers, so each token's sum is the same in any batch."""
+        chosen, shares = _route(ops.to_numpy(ops.linear(x, self.router)), self.settings)
+        for number in np.unique(chosen).tolist():
+            rows, places = np.nonzero(chosen == number)
+            inner, out = self.experts[number]
+            total[rows] += ops.linear(ops.linear(x[rows], inner), out) * ops.from_numpy(shares[rows, places, None])
+        return total
+
 
 class _Layer(NamedTuple):
+    number: int
     attention_norm: Any
     qkv: Any
     head_norms: list[Any]
-    plan: int
-    """Layers that attend alike share one."""
+    attention: AttentionShape
     attention_out: Any
     after_attention: Any
     mlp_norm: Any
     mlp: _Mlp | _Mixture
     after_mlp: Any
+
+    def forward(self, ops: Ops, x: Tensor, plan: Any, cache: Any) -> Tensor:
+        qkv = ops.linear(ops.norm(x, self.attention_norm), self.qkv)
+        if self.head_norms:
+            qkv = ops.norm_heads(qkv, self.attention, *self.head_norms)
+        x = _add(ops, x, ops.attention(qkv, plan, cache, self.number), self.attention_out, self.after_attention)
+        normed = ops.norm(x, self.mlp_norm)
+        if isinstance(self.mlp, _Mixture):
+            return self.mlp.add_to(ops, x, normed)
+        return _add(ops, x, ops.linear(normed, self.mlp.inner), self.mlp.out, self.after_mlp)
+
+
+def _add(ops: LayerOps, total: Tensor, x: Tensor, linear: Any, norm: Any) -> Tensor:
+    return ops.add_linear(total, x, linear) if norm is None else ops.add(total, ops.norm(ops.linear(x, linear), norm))
 
 
 class _Loader:
@@ -73,14 +97,15 @@ class _Loader:
     def _mlp(self, mlp: Mlp) -> _Mlp:
         return _Mlp(self.linear(mlp.inner, self._model.activation, self._model.gated), self.linear(mlp.out))
 
-    def layer(self, layer: Layer, plan: int) -> _Layer:
+    def layer(self, number: int, layer: Layer) -> LayerFunction:
         after_attention, after_mlp = map(self.norm, layer.output_norms) if layer.output_norms else (None, None)
         mlp = layer.mlp
-        return _Layer(
+        loaded = _Layer(
+            number,
             self.norm(layer.attention_norm),
             self.linear(layer.qkv),
             [self.norm(name, layer.attention.head_dim) for name in layer.head_norms or ()],
-            plan,
+            layer.attention,
             self.linear(layer.attention_out),
             after_attention,
             self.norm(layer.mlp_norm),
@@ -89,6 +114,9 @@ class _Loader:
             else _Mixture(self.linear(mlp.router, exact=True), list(map(self._mlp, mlp.experts)), mlp),
             after_mlp,
         )
+        if isinstance(mlp, Mixture):  # Which ops it calls depends on the tokens.
+            return functools.partial(loaded.forward, self._ops)
+        return self._ops.fuse(loaded.forward, self._model.hidden_size, layer.attention)
 
     def vocabulary(self) -> tuple[Any, Any]:
         """The embedding and the output layer. A tied pair may be stored under either name, or under both."""
@@ -112,7 +140,10 @@ class Decoder:
         if name := model.position_embedding:
             self._positions = load.linear(Projection({name: model.context_length}, model.hidden_size), exact=True)
         self._shapes: list[AttentionShape] = list(dict.fromkeys(layer.attention for layer in model.layers))
-        self._layers = [load.layer(layer, self._shapes.index(layer.attention)) for layer in model.layers]
+        self._layers = [
+            (load.layer(i, layer), self._shapes.index(layer.attention)) for i, layer in enumerate(model.layers)
+        ]
+        """Each with the number of its plan, which layers that attend alike share."""
         self._final_norm = load.norm(model.final_norm)
         checkpoint.require_all_taken(model.unused)
 
@@ -124,33 +155,9 @@ class Decoder:
             x *= self._model.embedding_scale
         if self._positions is not None:
             x += ops.embed(self._positions, [span.start + i for span in spans for i in range(span.length)])
-        for index, layer in enumerate(self._layers):
-            qkv = ops.linear(ops.norm(x, layer.attention_norm), layer.qkv)
-            if layer.head_norms:
-                qkv = ops.norm_heads(qkv, self._shapes[layer.plan], *layer.head_norms)
-            attended = ops.attention(qkv, plans[layer.plan], cache, index)
-            x = self._add(x, attended, layer.attention_out, layer.after_attention)
-            normed = ops.norm(x, layer.mlp_norm)
-            if isinstance(layer.mlp, _Mlp):
-                x = self._add(x, ops.linear(normed, layer.mlp.inner), layer.mlp.out, layer.after_mlp)
-            else:
-                self._add_experts(x, normed, layer.mlp)
+        for layer, plan in self._layers:
+            x = layer(x, plans[plan], cache)
         return ops.to_numpy(ops.norm(x, self._final_norm))
-
-    def _add(self, total: Tensor, x: Tensor, linear: Any, norm: Any) -> Tensor:
-        if norm is None:
-            return self._ops.add_linear(total, x, linear)
-        total += self._ops.norm(self._ops.linear(x, linear), norm)
-        return total
-
-    def _add_experts(self, total: Tensor, x: Tensor, mixture: _Mixture) -> None:
-        """Experts go in order of their numbers, so each token's sum is the same in any batch."""
-        ops = self._ops
-        chosen, shares = _route(ops.to_numpy(ops.linear(x, mixture.router)), mixture.settings)
-        for number in np.unique(chosen).tolist():
-            rows, places = np.nonzero(chosen == number)
-            inner, out = mixture.experts[number]
-            total[rows] += ops.linear(ops.linear(x[rows], inner), out) * ops.from_numpy(shares[rows, places, None])
 
     def logits(self, hidden_states: Floats) -> Floats:
         ops, cap = self._ops, self._model.logit_cap

@@ -1,6 +1,6 @@
 """The ops protocol on the native kernels. Tensors are NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from oddsmith._machine import available_memory, reserve
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.backends.ops import BFLOAT16, Activation, AttentionShape, CacheShape, Span, widen
+from oddsmith.backends.ops import BFLOAT16, Activation, AttentionShape, CacheShape, LayerFunction, Span, widen
 from oddsmith.logprobs import Floats
 
 # Matrices lie end to end in regions of at least this size, so that small ones share huge pages.
@@ -39,6 +39,41 @@ class _Region:
 class _Cache(NamedTuple):
     region: _Region
     blocks: npt.NDArray[Any]
+
+
+class _Tracer:
+    """Writes a layer's ops into a program. Its tensors are numbers."""
+
+    def __init__(self, program: Any, shape: AttentionShape) -> None:
+        self._program, self._shape = program, shape
+        self.cache_layer = 0
+
+    def norm(self, x: int, layer: tuple[Any, ...]) -> Any:
+        return self._program.norm(x, *layer)
+
+    def norm_heads(self, qkv: int, shape: AttentionShape, queries: Any, keys: Any) -> int:
+        _norm_heads(self._program, qkv, shape, queries, keys)
+        return qkv
+
+    def linear(self, x: int, layer: _Linear) -> Any:
+        return self._program.linear(x, *layer)
+
+    def add_linear(self, total: int, x: int, layer: _Linear) -> int:
+        self._program.add_linear(total, x, layer.matrix, layer.bias)
+        return total
+
+    def add(self, total: int, x: int) -> int:
+        self._program.add(total, x)
+        return total
+
+    def attention(self, qkv: int, plan: None, cache: None, layer: int) -> Any:
+        self.cache_layer = layer
+        return self._program.attention(qkv, self._shape.query_heads * self._shape.head_dim)
+
+
+def _norm_heads(target: Any, qkv: Any, shape: AttentionShape, queries: Any, keys: Any) -> None:
+    target.norm_heads(qkv, 0, shape.query_heads, *queries)
+    target.norm_heads(qkv, shape.query_heads, shape.kv_heads, *keys)
 
 
 class NativeOps:
@@ -117,8 +152,7 @@ class NativeOps:
         return self._pool.norm(x, *layer)
 
     def norm_heads(self, qkv: Floats, shape: AttentionShape, queries: Any, keys: Any) -> Floats:
-        self._pool.norm_heads(qkv, 0, shape.query_heads, *queries)
-        self._pool.norm_heads(qkv, shape.query_heads, shape.kv_heads, *keys)
+        _norm_heads(self._pool, qkv, shape, queries, keys)
         return qkv
 
     def soft_cap(self, x: Floats, cap: float) -> Floats:
@@ -134,6 +168,23 @@ class NativeOps:
 
     def attention(self, qkv: Floats, plan: Any, cache: _Cache, layer: int) -> Any:
         return self._attention(qkv, plan, cache.blocks, layer)
+
+    def add(self, total: Floats, x: Floats) -> Floats:
+        total += x
+        return total
+
+    def fuse(self, layer: Callable[..., Any], width: int, shape: AttentionShape) -> LayerFunction:
+        program = self._module.Program(width)
+        result = layer(tracer := _Tracer(program, shape), 0, None, None)
+        assert result == 0, "A layer adds to its input."
+        run = program.run if self._cache_item == np.float32 else program.run_on_halves
+        pool, cache_layer = self._pool, tracer.cache_layer
+
+        def fused(x: Floats, plan: Any, cache: _Cache) -> Floats:
+            run(pool, x, plan, cache.blocks, cache_layer)
+            return x
+
+        return fused
 
     def to_numpy(self, x: Floats) -> Floats:
         return x

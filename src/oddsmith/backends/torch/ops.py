@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from oddsmith._checks import in_bytes
 from oddsmith._machine import available_memory
-from oddsmith.backends.ops import BFLOAT16, Activation, AttentionShape, CacheShape, Span
+from oddsmith.backends.ops import BFLOAT16, Activation, AttentionShape, CacheShape, LayerFunction, Span
 from oddsmith.backends.torch.attention import BLOCK_SIZE, Layout, Plan, attend, rotated
 from oddsmith.errors import ModelLoadError, first_line
 from oddsmith.logprobs import Floats
@@ -129,6 +129,12 @@ class TorchOps:
 
     def add_linear(self, total: Tensor, x: Tensor, layer: _Linear) -> Tensor:
         return total.add_(self.linear(x, layer))
+
+    def add(self, total: Tensor, x: Tensor) -> Tensor:
+        return total.add_(x)
+
+    def fuse(self, layer: Callable[..., Tensor], width: int, shape: AttentionShape) -> LayerFunction:
+        return functools.partial(layer, self)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return torch.tanh(x.float() / cap) * cap
