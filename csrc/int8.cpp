@@ -143,7 +143,7 @@ __attribute__((noinline)) void tile(const Matrix& matrix, const Product& product
   const Index groups = matrix.groups();
   const char* weights = matrix.data + panel * matrix.panel_bytes();
   auto fetch_line = [&] {
-    __builtin_prefetch(ahead.from, 0, 2);
+    ahead.fetch<Rows>();
     ahead.from += ahead.step;
   };
   Pair sums[Rows] = {};

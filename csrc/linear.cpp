@@ -27,7 +27,7 @@ __attribute__((noinline)) void tile(const Matrix& matrix, const Product& product
     for (const float* stop = x + std::min(kRun, end - x); x < stop; x++) {
       ODDSMITH_UNROLL
       for (int line = 0; line < Panels * kStepBytes; line += kCacheLine) {
-        __builtin_prefetch(ahead.from + line, 0, 2);
+        ahead.fetch<Rows>(line);
       }
       ODDSMITH_UNROLL
       for (int p = 0; p < Panels; p++) {

@@ -69,6 +69,16 @@ void finish(const Matrix& matrix, const Product& product, Index row, int rows, I
 struct Lookahead {
   const char* from;
   Index step;
+
+  // A tile of a row or two reads each weight once. Keeping those out of the L2 cache, which then still
+  // holds Python, made a step 5% faster on Zen 5. No other CPU has been measured, so others go without.
+  template <int Rows>
+  void fetch(Index offset = 0) const {
+#if defined(__AVX512F__)
+    if (Rows <= 2 && __builtin_cpu_is("amd")) return __builtin_prefetch(from + offset, 0, 0);
+#endif
+    __builtin_prefetch(from + offset, 0, 2);
+  }
 };
 
 // The largest tile of a kernel, and the bytes that it reads.

@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 
 import oddsmith
@@ -49,6 +52,31 @@ def ray():
     ray.data.DataContext.get_current().enable_progress_bars = False
     yield ray
     ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """The system's Chromium, kept to loopback."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed.")
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program, args=[*flags, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        )
+
+
+@pytest.fixture
+def page(browser):
+    faults = []
+    with browser.new_context(viewport={"width": 1180, "height": 760}) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        yield page
+    assert not faults
 
 
 def pytest_addoption(parser):

@@ -143,3 +143,15 @@ def test_a_bad_word_that_is_one_token_only_after_a_space(smol):
     assert len(tokenizer.encode("elephant")) > 1
     assert "elephant" in first(smol, "An", logit_bias={token: 100}, max_tokens=2).text
     assert not re.search(r"\belephant\b", first(smol, "An", logit_bias={token: 100}, bad_words=["elephant"]).text)
+
+
+def test_forced_tokens_count_as_output(llm):
+    fields = {"seed": 3, "logprobs": 2, "presence_penalty": 1.5, "structured_outputs": {"regex": "[a-z]{9}[0-9]{5}"}}
+    free = first(llm, "The", logprobs_mode="processed_logprobs", **fields)
+    assert first(llm, "The", logprobs_mode="processed_logprobs", forced_token_ids=free.token_ids[:8], **fields) == free
+    (letter,), (digit,) = map(llm.get_tokenizer().encode, "z7")
+    assert first(llm, "The", top_k=1, forced_token_ids=[letter] * 3, **fields).text.startswith("zzz")
+    assert "rule it out" in first(llm, "The", forced_token_ids=[digit], **fields).stop_reason
+    for conflict in ({"use_beam_search": True}, {"max_tokens": 1}, {"forced_token_ids": [9000]}):
+        with pytest.raises(ValueError, match="forced_token_ids"):
+            first(llm, "The", **{"forced_token_ids": [5, 6], **conflict})

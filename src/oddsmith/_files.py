@@ -16,20 +16,24 @@ _MARKS = {
 }
 
 
-def read_lines(path: Path | None) -> Iterator[str]:
-    """A file, or standard input, with its byte-order mark dropped and its lines ended by \\n."""
-    name, number = path or "standard input", 0
+def read_lines(path: Path | None, longest: int = -1) -> Iterator[str]:
+    """A file, or standard input, with its byte-order mark dropped and its lines ended by \\n.
+
+    A line of more than `longest` characters comes in parts.
+    """
+    name, number = path or "standard input", 1
     try:
         with open(path or sys.stdin.fileno(), "rb", closefd=bool(path)) as stream:
             start = stream.peek(4)
             codec = next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-            for line in io.TextIOWrapper(stream, codec, "surrogateescape"):
-                number += 1
+            text = io.TextIOWrapper(stream, codec, "surrogateescape")
+            while line := text.readline(longest):
                 if "\0" in line:
                     raise InvalidRequestError(
                         f"{name} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8."
                     )
                 line.encode()  # Fails on the escapes of bad bytes, which tells their line.
+                number += line.endswith("\n")
                 yield line
     except OSError as error:
         raise InvalidRequestError(f"Could not read {name}: {error.strerror}.") from error

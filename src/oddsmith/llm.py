@@ -15,7 +15,14 @@ from oddsmith.decoding.continuation import RequestSpec
 from oddsmith.engine.llm_engine import LLMEngine
 from oddsmith.engine.prompts import CHAT_TOKENIZATION, Prompt, chat_prompt
 from oddsmith.errors import InvalidRequestError
-from oddsmith.outputs import BeamSearchOutput, BeamSearchSequence, LoglikelihoodOutput, PerplexityOutput, RequestOutput
+from oddsmith.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    LoglikelihoodOutput,
+    PerplexityOutput,
+    RequestOutput,
+    Results,
+)
 from oddsmith.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from oddsmith.text.chat import read_template
 from oddsmith.text.tokenizer import Tokenizer
@@ -122,7 +129,7 @@ class LLM:
         search.logprobs = min(2 * search.n, 20, 20 if limit == -1 else limit)
         at_once = None if concurrency_limit is None else check.integer("concurrency_limit", concurrency_limit, 1)
         outputs = self._run(self._admit(listed, [search] * len(listed)), use_tqdm, priority, at_once)
-        return [self._as_beams(prompt, output, params) for prompt, output in zip(listed, outputs, strict=True)]
+        return Results(self._as_beams(prompt, output, params) for prompt, output in zip(listed, outputs, strict=True))
 
     def _as_beams(self, prompt: Prompt, output: RequestOutput, params: BeamSearchParams) -> BeamSearchOutput:
         start = self.get_tokenizer().decode(output.prompt_token_ids, params.skip_special_tokens)
@@ -151,17 +158,18 @@ class LLM:
         self, texts: Prompt | Iterable[Prompt], *, stride: int | None = None, use_tqdm: Progress = True
     ) -> list[PerplexityOutput]:
         """Scores every token of each text. Past the context length, a window moves on `stride` tokens at a time."""
+        return self._perplexity(_as_prompts(texts), stride, 0, use_tqdm)
+
+    def _perplexity(self, texts: list[Any], stride: int | None, top: int, use_tqdm: Progress) -> list[PerplexityOutput]:
         length = self.llm_engine.max_model_len
         stride = check.integer("stride", length - 1 if stride is None else stride, 1, length - 1)
-        windows = [
-            list(scoring.rolling_windows(self.get_tokenizer(), text, length, stride)) for text in _as_prompts(texts)
-        ]
-        scores = iter(self._score(list(itertools.chain(*windows)), use_tqdm))
-        return [scoring.join_windows(list(itertools.islice(scores, len(own)))) for own in windows]
+        windows = [list(scoring.rolling_windows(self.get_tokenizer(), text, length, stride)) for text in texts]
+        scores = iter(self._score([window._replace(top=top) for window in itertools.chain(*windows)], use_tqdm))
+        return Results(scoring.join_windows(list(itertools.islice(scores, len(own)))) for own in windows)
 
     def _score(self, windows: list[scoring.Window], use_tqdm: Progress) -> list[LoglikelihoodOutput]:
         specs = self._admit([window.token_ids for window in windows], [window.params for window in windows])
-        return [window.read(output) for window, output in zip(windows, self._run(specs, use_tqdm), strict=True)]
+        return Results(window.read(output) for window, output in zip(windows, self._run(specs, use_tqdm), strict=True))
 
     def _params_for(self, prompts: Sequence[Prompt], given: object) -> list[SamplingParams]:
         if isinstance(given, SamplingParams | None):
@@ -201,7 +209,7 @@ class LLM:
                             engine._submit(*request)
             finally:
                 engine.abort_request(ids)
-        return [outputs[request_id] for request_id in ids]
+        return Results(outputs[request_id] for request_id in ids)
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

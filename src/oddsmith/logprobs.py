@@ -12,11 +12,15 @@ from typing import Any, Self, overload
 import numpy as np
 import numpy.typing as npt
 
+from oddsmith.display import html
+from oddsmith.display.tokens import Token
+
 Floats = npt.NDArray[np.float32]
 Ints = npt.NDArray[np.int32]
 
 # A character has at most four bytes, so no more tokens than this can hold the start of one.
 CONTEXT_TOKENS = 3
+_ENTRIES_SHOWN, _POSITIONS_SHOWN, _ALTERNATIVES_DRAWN = 21, 4, 5
 
 
 @dataclass
@@ -50,6 +54,12 @@ class LogprobArrays:
 
     def __getitem__(self, rows: slice) -> Self:
         return type(self)(*[column if column is None else column[rows] for column in vars(self).values()])  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        shapes = (
+            f"{name}={column.dtype}{list(column.shape)}" for name, column in vars(self).items() if column is not None
+        )
+        return f"LogprobArrays({', '.join(shapes)})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LogprobArrays) and all(
@@ -98,7 +108,7 @@ class _Position(Mapping[int, Logprob]):
         return len(self._entries if self._full is None else self._full)
 
     def __repr__(self) -> str:
-        if self._full is None:
+        if len(self) <= _ENTRIES_SHOWN:
             return repr(dict(self))
         return f"{{{self._token}: {self[self._token]}, ... {len(self) - 1} more}}"
 
@@ -110,11 +120,15 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
     """
 
     def __init__(
-        self, parts: Sequence[LogprobArrays], token_bytes: Callable[[int], bytes] | None, context: Sequence[int] = ()
+        self,
+        parts: Sequence[LogprobArrays],
+        token_bytes: Callable[[int], bytes] | None,
+        context: Sequence[int] = (),
+        are_logits: bool = False,
     ) -> None:
         self._parts = list(parts)
         self._ends = list(itertools.accumulate(map(len, parts)))
-        self._token_bytes = token_bytes
+        self._token_bytes, self._are_logits = token_bytes, are_logits
         self._context = list(context[-CONTEXT_TOKENS:])
 
     @property
@@ -131,9 +145,18 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
     @overload
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Mapping[int, Logprob] | Self | None:
-        if isinstance(index, slice):
-            return type(self)([self.arrays[index]], self._token_bytes, self._tokens_before(index.indices(len(self))[0]))
         # From the parts, because joining whole vocabularies would double their memory.
+        if isinstance(index, slice):
+            start, stop, step = index.indices(len(self))
+            offsets = zip(self._parts, [0, *self._ends], strict=False)
+            parts = (
+                [part[max(0, start - at) : max(0, stop - at)] for part, at in offsets]
+                if step == 1
+                else [self.arrays[index]]
+            )
+            return type(self)(
+                list(filter(len, parts)) or parts[:1], self._token_bytes, self._tokens_before(start), self._are_logits
+            )
         position = range(len(self))[index]
         at = bisect.bisect_right(self._ends, position)
         part, row = self._parts[at], position - self._ends[at] + len(self._parts[at])
@@ -173,10 +196,39 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
         return [*other, *self]
 
     def __repr__(self) -> str:
-        shown = [repr(position) for position in itertools.islice(self, 3)] + [f"... {len(self) - 3} more"] * (
-            len(self) > 3
+        arrays = self[:_POSITIONS_SHOWN].arrays
+        texts = (
+            self.decoded_token(at) if self._token_bytes else int(token) for at, token in enumerate(arrays.token_ids)
         )
-        return f"[{', '.join(shown)}]"
+        shown = [f"{text!r} {value:.3f}" for text, value in zip(texts, arrays.chosen.tolist(), strict=True)]
+        breadth = f"top {arrays.top_ids.shape[1]}" if arrays.full is None else f"all {arrays.full.shape[1]} tokens"
+        shown += ["..."] * (len(self) > len(shown))
+        return f"<{len(self)} {'logits' if self._are_logits else 'logprobs'}, {breadth}: {', '.join(shown)}>"
+
+    def _drawn(self, most: int | None = None) -> list[Token]:
+        """Logits say nothing of probability, so they are left unshaded."""
+
+        def token(at: int, row: LogprobArrays) -> Token:
+            decode = self._decoder(at) if self._token_bytes else lambda id: f"[{id}]"
+            text = decode(int(row.token_ids[0])) or ""
+            if self._are_logits or not row.ranks[0]:
+                return Token(text, None)
+            ids, values = row.top_ids[0], row.top_values[0]
+            if row.full is not None:
+                ids = np.argpartition(-row.full[0], min(_ALTERNATIVES_DRAWN, row.full.shape[1] - 1))[
+                    :_ALTERNATIVES_DRAWN
+                ]
+                values = row.full[0, ids]
+            top = sorted(zip(values.tolist(), ids.tolist(), strict=True), reverse=True)
+            return Token(
+                text, float(row.chosen[0]), int(row.ranks[0]), [(decode(id) or "", value) for value, id in top]
+            )
+
+        rows = (part[row : row + 1] for part in self._parts for row in range(len(part)))
+        return list(itertools.starmap(token, itertools.islice(enumerate(rows), most)))
+
+    def _repr_html_(self) -> str:
+        return html.for_notebook([html.Passage(f"{len(self)} tokens", self._drawn(html.NOTEBOOK_TOKENS + 1))])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Takes along the bytes of the tokens that appear, not the tokenizer."""
@@ -185,7 +237,7 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
             ids = {*self._context, *arrays.token_ids.tolist(), *arrays.top_ids[arrays.ranks > 0].ravel().tolist()}
             wanted = ids if arrays.full is None else range(arrays.full.shape[1])
             token_bytes = {token: token_bytes(token) for token in wanted}.__getitem__
-        return type(self), ([arrays], token_bytes, self._context)
+        return type(self), ([arrays], token_bytes, self._context, self._are_logits)
 
 
 class FlatLogprobs(Logprobs):

@@ -145,6 +145,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    forced_token_ids: list[int] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None
     logits_processors: list[LogitsProcessor] | None = None
@@ -218,7 +219,16 @@ class SamplingParams:
             self.prompt_logprob_start is not None and self.prompt_logprobs is None,
             "prompt_logprob_start needs prompt_logprobs.",
         )
+        forced = len(self.forced_token_ids or ())
+        conflict(
+            "forced_token_ids",
+            self.max_tokens is not None and forced > self.max_tokens,
+            f"forced_token_ids has {forced} tokens, more than max_tokens ({self.max_tokens}).",
+        )
         if self.use_beam_search:
+            conflict(
+                "forced_token_ids", forced, "forced_token_ids cannot go with use_beam_search. Add them to the prompt."
+            )
             conflict("max_tokens", self.max_tokens == 0, "max_tokens must be at least 1 in a beam search, got 0.")
         else:
             conflict("length_penalty", self.length_penalty != 1, "length_penalty needs use_beam_search=True.")
@@ -384,6 +394,7 @@ _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
     "logit_bias": _logit_bias,
     "allowed_token_ids": _some_ids,
     "bad_words": _bad_words,
+    "forced_token_ids": check.token_ids,
     "structured_outputs": _constraint,
     "guided_decoding": _constraint,
     "logits_processors": _processors,

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from oddsmith import _checks as check
@@ -18,15 +18,15 @@ class Window(NamedTuple):
     token_ids: list[int]
     context_length: int
     """The tokens after these are scored."""
+    top: int = 0
 
     @property
     def params(self) -> SamplingParams:
         return SamplingParams(
             max_tokens=0,
-            prompt_logprobs=0,
+            prompt_logprobs=self.top,
             prompt_logprob_start=self.context_length - 1,
             logprobs_mode="raw_logprobs",
-            detokenize=False,
         )
 
     def scores(self, output: RequestOutput) -> Logprobs:
@@ -35,11 +35,14 @@ class Window(NamedTuple):
         return output.prompt_logprobs[self.context_length :]
 
     def read(self, output: RequestOutput) -> LoglikelihoodOutput:
-        scores = self.scores(output).arrays
-        logprobs = scores.chosen.tolist()
-        return LoglikelihoodOutput(
-            math.fsum(logprobs), scores.token_ids.tolist(), logprobs, bool((scores.ranks == 1).all())
+        scores = self.scores(output)
+        arrays = scores.arrays
+        logprobs = arrays.chosen.tolist()
+        result = LoglikelihoodOutput(
+            math.fsum(logprobs), arrays.token_ids.tolist(), logprobs, bool((arrays.ranks == 1).all())
         )
+        result._scores.append(scores)
+        return result
 
 
 def _after_start(tokenizer: Tokenizer, name: str, text: object) -> list[int]:
@@ -72,14 +75,21 @@ def pair_window(tokenizer: Tokenizer, pair: object) -> Window:
 
 
 def rolling_windows(tokenizer: Tokenizer, text: object, length: int, stride: int) -> Iterator[Window]:
+    ids = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else check.token_ids("texts", text)
+    return windows_along(tokenizer, ids, length, stride)
+
+
+def windows_along(tokenizer: Tokenizer, ids: Iterable[int], length: int, stride: int) -> Iterator[Window]:
     """Scores each token once. After the first, a window of `length` tokens scores its last `stride`."""
-    ids = _after_start(tokenizer, "texts", text)
-    if len(ids) < 2:
-        check.refuse("texts", text, "texts of at least one token")
-    ends = [*range(min(length, len(ids)), len(ids), stride), len(ids)]
-    for scored, end in itertools.pairwise([1, *ends]):
-        start = max(0, end - length)
-        yield Window(ids[start:end], scored - start)
+    stream = iter(ids)
+    seen = _after_start(tokenizer, "texts", list(itertools.islice(stream, 1)))
+    seen += itertools.islice(stream, length - len(seen))
+    if len(seen) < 2:
+        raise InvalidRequestError("texts must each have at least one token.", "texts")
+    yield Window(seen, 1)
+    while new := list(itertools.islice(stream, stride)):
+        seen = (seen + new)[-length:]
+        yield Window(seen, len(seen) - len(new))
 
 
 def assistant_turns(
@@ -109,4 +119,6 @@ def assistant_turns(
 
 def join_windows(parts: list[LoglikelihoodOutput]) -> PerplexityOutput:
     logprobs = [logprob for part in parts for logprob in part.token_logprobs]
-    return PerplexityOutput(math.fsum(logprobs), [token for part in parts for token in part.token_ids], logprobs)
+    whole = PerplexityOutput(math.fsum(logprobs), [token for part in parts for token in part.token_ids], logprobs)
+    whole._scores += (scores for part in parts for scores in part._scores)
+    return whole

@@ -8,15 +8,17 @@ import typer
 import oddsmith
 from oddsmith.cli.batch import batch, run_batch
 from oddsmith.cli.chat import chat
+from oddsmith.cli.compare import compare
 from oddsmith.cli.evaluate import evaluate
 from oddsmith.cli.generate import generate
+from oddsmith.cli.inspect_text import inspect
 from oddsmith.cli.score import score
 from oddsmith.cli.serve import serve
 from oddsmith.cli.terminal import print_error
 from oddsmith.errors import OddsmithError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, chat, score, serve, batch, run_batch):
+for command in (generate, chat, score, inspect, compare, serve, batch, run_batch):
     app.command(no_args_is_help=True)(command)
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command("eval", context_settings=_PASS_THROUGH, add_help_option=False)(evaluate)

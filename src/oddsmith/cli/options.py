@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, or a folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")]
+Html = Annotated[Path | None, typer.Option("--html", help="Also write a self-contained page to this file.")]
 Flags = dict[str, tuple[Any, str]]
 """Each keyword's type and help."""
 

@@ -47,18 +47,16 @@ def reply(
     if as_json:
         terminal.print_json(_as_json(output))
     else:
-        _print_details(
-            output, params, echo, (params.logprobs_mode or engine._setup.args.logprobs_mode).endswith("logits")
-        )
+        _print_details(output, params, echo)
     if output.error:
         raise GenerationError(output.error)
     return output
 
 
-def _print_details(output: RequestOutput, params: SamplingParams, echo: str, as_logits: bool) -> None:
+def _print_details(output: RequestOutput, params: SamplingParams, echo: str) -> None:
     if output.prompt_logprobs is not None:
         terminal.write("\nPrompt:\n")
-        terminal.print_logprobs(output.prompt_logprobs, params.prompt_logprobs or 0, as_logits=as_logits)
+        terminal.print_logprobs(output.prompt_logprobs, params.prompt_logprobs or 0)
     for completion in output.outputs:
         if params.n > 1:
             score = "" if completion.score is None else f" (score {completion.score:.4f})"
@@ -66,7 +64,7 @@ def _print_details(output: RequestOutput, params: SamplingParams, echo: str, as_
         if completion.logprobs:
             terminal.write("\n")
             alternatives = len(params.logprob_token_ids or ()) or params.logprobs or 0
-            terminal.print_logprobs(completion.logprobs, alternatives, as_logits=as_logits)
+            terminal.print_logprobs(completion.logprobs, alternatives)
 
 
 def _as_json(output: RequestOutput) -> dict[str, Any]:

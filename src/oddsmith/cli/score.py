@@ -1,4 +1,5 @@
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,7 +45,7 @@ def score(
         perplexity = result.perplexity
         if as_json:
             terminal.print_json(
-                {kind: name, "perplexity": perplexity if math.isfinite(perplexity) else None, **vars(result)}
+                {kind: name, "perplexity": perplexity if math.isfinite(perplexity) else None, **asdict(result)}
             )
             continue
         label = name if kind == "file" else repr(name if len(name) <= 60 else name[:57] + "...")

@@ -3,21 +3,19 @@
 import itertools
 import json
 import math
-import re
+import os
 import sys
+from collections.abc import Container, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from oddsmith.display.tokens import LEGEND, SHADES, Token, printable
+from oddsmith.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from oddsmith.outputs import Logprobs
 
-# C0 and C1 controls but for tab and newline, and the marks that reverse the direction of text.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_ALTERNATIVES = 20
-
-
-def printable(text: str) -> str:
-    """Controls become the escapes that JSON has for them."""
-    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def write(text: str) -> None:
@@ -37,30 +35,76 @@ def print_json(value: Any) -> None:
     write(json.dumps(value, ensure_ascii=not is_utf8, allow_nan=False) + "\n")
 
 
-def print_logprobs(logprobs: "Logprobs", alternatives: int, *, as_logits: bool = False) -> None:
-    """A row for each token."""
+def _print_rich(content: Any) -> None:
     from rich.console import Console
+
+    # A pipe has no width to wrap at. With NO_COLOR, not even bold is sent.
+    console = Console(
+        width=None if sys.stdout.isatty() else 10_000, color_system=None if os.environ.get("NO_COLOR") else "auto"
+    )
+    with console.capture() as captured:
+        console.print(content)
+    print("".join(f"{line.rstrip()}\n" for line in captured.get().split("\n")[:-1]), end="", flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]], right: Container[int]) -> None:
+    """The first row has the headings. The columns numbered in `right` are set flush right."""
     from rich.table import Table
     from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for number, name in enumerate(rows[0]):
+        table.add_column(name, justify="right" if number in right else "left", overflow="fold", min_width=len(name))
+    for row in rows[1:]:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    _print_rich(table)
+
+
+def print_logprobs(logprobs: "Logprobs", alternatives: int) -> None:
+    """A row for each token."""
+    as_logits, limit = logprobs._are_logits, _MOST_ALTERNATIVES if alternatives == -1 else alternatives
 
     def shown(value: float) -> str:
         return f"{value:.2f}" if as_logits else f"{math.exp(value):.1%}"
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("token", no_wrap=True, max_width=24)
-    for name in ["logit", "rank"] if as_logits else ["logprob", "prob", "rank"]:
-        table.add_column(name, justify="right", no_wrap=True)
-    limit = _MOST_ALTERNATIVES if alternatives == -1 else alternatives
-    if limit:
-        table.add_column("most likely", overflow="fold")
+    numbers = ["logit", "rank"] if as_logits else ["logprob", "prob", "rank"]
+    rows = [["token", *numbers, *["most likely"] * bool(limit)]]
     for position in filter(None, logprobs):
         entries = [position[token] for token in itertools.islice(position, limit + 1)]
         own, best = entries[0], sorted(entries, key=lambda entry: -entry.logprob)[:limit]
-        cells = [repr(own.decoded_token), f"{own.logprob:.4f}", *[shown(own.logprob)] * (not as_logits), str(own.rank)]
-        cells += ["  ".join(f"{entry.decoded_token!r} {shown(entry.logprob)}" for entry in best)] * bool(limit)
-        table.add_row(*map(Text, cells))
-    # A pipe has no width to wrap at.
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
-    with console.capture() as captured:
-        console.print(table)
-    print("".join(f"{line.rstrip()}\n" for line in captured.get().split("\n")[:-1]), end="", flush=True)
+        rows.append(
+            [repr(own.decoded_token), f"{own.logprob:.4f}", *[shown(own.logprob)] * (not as_logits), str(own.rank)]
+        )
+        rows[-1] += ["  ".join(f"{entry.decoded_token!r} {shown(entry.logprob)}" for entry in best)] * bool(limit)
+    print_table(rows, right=range(1, len(numbers) + 1))
+
+
+def print_shaded(tokens: Sequence[Token]) -> None:
+    """Where there is no colour, the text is left as it is."""
+    from rich.console import Console
+    from rich.text import Text
+
+    if os.environ.get("NO_COLOR") or not Console().color_system:
+        write("".join(token.text for token in tokens).removesuffix("\n") + "\n")
+        return
+    styles = [f"#000000 on {colour}" if colour else "" for colour in SHADES]
+    _print_rich(Text.assemble(*((token.visible, styles[token.shade]) for token in tokens)))
+    _print_rich(
+        Text.assemble("\nProbability: ", *((f" {label} ", style) for label, style in zip(LEGEND, styles, strict=True)))
+    )
+
+
+def check_page(page: Path | None, source: Path | None) -> None:
+    """Before the work that it would lose."""
+    if page and (page.is_dir() or not page.parent.is_dir()):
+        raise InvalidRequestError(f"--html needs a file in a folder that exists, got {page}.")
+    if page and source and page.resolve() == source.resolve():
+        raise InvalidRequestError(f"{page} is the input. Choose another file for --html.")
+
+
+def write_page(page: Path, content: str) -> None:
+    try:
+        page.write_text(content, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise InvalidRequestError(f"Could not write {page}: {error.strerror}.") from error
+    print_note(f"Wrote {page}")

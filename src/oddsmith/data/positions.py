@@ -6,7 +6,7 @@ from oddsmith.data.schema import Row
 from oddsmith.logprobs import Floats, Logprobs
 
 
-def as_positions(logprobs: Logprobs | None, *, as_logits: bool, impossible: float) -> list[Row | None] | None:
+def as_positions(logprobs: Logprobs | None, impossible: float) -> list[Row | None] | None:
     """One entry for each token, or None where it has no score. `impossible` is written for -inf."""
     if logprobs is None:
         return None
@@ -17,7 +17,7 @@ def as_positions(logprobs: Logprobs | None, *, as_logits: bool, impossible: floa
 
     nothing: list[float | None] = [None] * len(arrays)
     tails = nothing
-    if not as_logits and arrays.full is None:
+    if not logprobs._are_logits and arrays.full is None:
         tails = np.maximum(0, 1 - np.exp(arrays.top_values, dtype=np.float64).sum(1)).astype(np.float32).tolist()
     entropies = nothing if arrays.entropy is None else arrays.entropy.tolist()
     tokens, ranks, chosen = arrays.token_ids.tolist(), arrays.ranks.tolist(), finite(arrays.chosen).tolist()

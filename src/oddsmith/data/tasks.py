@@ -74,9 +74,8 @@ class Planner:
         continues = bool(messages) and isinstance(messages[-1], Mapping) and messages[-1].get("role") == "assistant"
         return self._render(messages, add_generation_prompt=not continues, continue_final_message=continues)
 
-    def _positions(self, logprobs: Logprobs | None, params: SamplingParams) -> list[Row | None] | None:
-        as_logits = (params.logprobs_mode or self._setup.args.logprobs_mode).endswith("logits")
-        return as_positions(logprobs, as_logits=as_logits, impossible=self._impossible)
+    def _positions(self, logprobs: Logprobs | None) -> list[Row | None] | None:
+        return as_positions(logprobs, self._impossible)
 
     def _generate(self, row: Row, fields: Row, seed: int) -> Plan:
         params = SamplingParams(**fields)
@@ -97,7 +96,7 @@ class Planner:
         def completion(one: CompletionOutput) -> Row:
             fields = {name: getattr(one, name) for name in ("text", "token_ids", "finish_reason", "cumulative_logprob")}
             stop_reason = None if one.stop_reason is None else str(one.stop_reason)
-            logprobs = self._positions(one.logprobs, params)
+            logprobs = self._positions(one.logprobs)
             return {**fields, "stop_reason": stop_reason, "score": one.score, "logprobs": logprobs}
 
         def columns(outputs: list[RequestOutput]) -> Row:
@@ -111,7 +110,7 @@ class Planner:
                 "generated_tokens": best["token_ids"],
                 "num_generated_tokens": len(best["token_ids"]),
                 **{name: best[name] for name in ("finish_reason", "stop_reason", "cumulative_logprob", "logprobs")},
-                "prompt_logprobs": self._positions(output.prompt_logprobs, params),
+                "prompt_logprobs": self._positions(output.prompt_logprobs),
                 "completions": completions if params.n > 1 or params.use_beam_search else None,
                 "seed": (output.seed or 0) % 2**64,
             }
@@ -150,7 +149,7 @@ class Planner:
             total = PerplexityOutput(math.fsum(chosen), [ids[at] for at in positions], chosen)
             listed = None
             if count is not None or fields.get("entropy"):
-                entries = list(itertools.chain(*(self._positions(part, requests[0][1]) or () for part in parts)))
+                entries = list(itertools.chain(*(self._positions(part) or () for part in parts)))
                 listed = [entries[at] for at in kept]
             return {
                 "prompt_token_ids": ids,

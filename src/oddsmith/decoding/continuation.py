@@ -61,7 +61,8 @@ class RequestSpec:
         self, parts: Sequence[LogprobArrays], token_bytes: Callable[[int], bytes], context: Sequence[int] = ()
     ) -> Logprobs:
         kind = FlatLogprobs if self.params.flat_logprobs else Logprobs
-        return kind(parts, token_bytes if self.params.detokenize else None, context)
+        report = self.report or self.prompt_report
+        return kind(parts, token_bytes if self.params.detokenize else None, context, bool(report and report.as_logits))
 
     def output_view(
         self, rows: Sequence[LogprobArrays], token_ids: list[int], start: int, token_bytes: Callable[[int], bytes]

@@ -9,7 +9,7 @@ import sys
 
 from oddsmith.decoding.continuation import Continuation
 
-_MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24)
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 
 
 class Drafter:
@@ -38,7 +38,9 @@ class Drafter:
         """What followed the last time that the text ended as it does now. The longer the match, the more is risked."""
         self._text = text = self._text + "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
         matched, end = 0, len(text) - 1
-        for length in _MATCH_LENGTHS[min(self._doubt, len(_MATCH_LENGTHS) - 1) :]:
+        # One token is a poor clue, unless a grammar will vet the guess.
+        passed_over = self._doubt + (not self._sample.spec.grammar)
+        for length in _MATCH_LENGTHS[min(passed_over, len(_MATCH_LENGTHS) - 1) :]:
             if (start := text.rfind(text[-length:], 0, end)) < 0:
                 break
             matched, end = length, start + length

@@ -62,6 +62,8 @@ class Report:
         def blank(*width: int) -> Floats:
             return np.full((len(tokens), *width), np.nan, np.float32)
 
+        # One row stands for all, or a long skipped prompt would cost its length times the vocabulary.
+        full = np.broadcast_to(np.float32(np.nan), (len(tokens), self.full_width))
         k = self.top + len(self.token_ids)
         return LogprobArrays(
             token_ids=np.array(tokens, np.int32),
@@ -69,6 +71,6 @@ class Report:
             ranks=np.zeros(len(tokens), np.int32),
             top_ids=np.full((len(tokens), k), -1, np.int32),
             top_values=blank(k),
-            full=blank(self.full_width) if self.full_width else None,
+            full=full if self.full_width else None,
             entropy=blank() if self.entropy else None,
         )

@@ -27,6 +27,11 @@ def _draw(sample: Continuation) -> Draw:
     return Draw(params.temperature, params.min_p, params.top_k, params.top_p, number, rewrite)
 
 
+def _forced(sample: Continuation, most: int = 1) -> list[int]:
+    start = len(sample.token_ids)
+    return (sample.spec.params.forced_token_ids or [])[start : start + max(0, most)]
+
+
 class Sampling(Search):
     def __init__(self, spec: RequestSpec) -> None:
         super().__init__(spec, spec.width)
@@ -34,12 +39,19 @@ class Sampling(Search):
         self._drafters: dict[Continuation, Drafter] = {}
 
     def draft(self, continuation: Continuation, tokens: list[int], most: int) -> list[int]:
+        if forced := _forced(continuation, min(most, self.spec.max_tokens - len(continuation.token_ids) - 1)):
+            return forced
         if continuation not in self._drafters:
             self._drafters[continuation] = Drafter(continuation)
         return self._drafters[continuation].draft(tokens, most)
 
     @classmethod
     def choose(cls, vocabulary: Vocabulary, rows: Sequence[tuple[Self, Row]], choices: Choices) -> None:
+        for search, row in rows:  # Before the draw, whose filters do not apply to a forced token.
+            for token in _forced(row.continuation):
+                if row.processed[token] == -np.inf:
+                    search.fail(f"forced_token_ids has token {token} where the request's other controls rule it out.")
+        rows = [(search, row) for search, row in rows if not search.finished]
         tokens = vocabulary.draw([row.processed for _, row in rows], [_draw(row.continuation) for _, row in rows])
         for (search, row), token in zip(rows, tokens, strict=True):
             if token < 0:
@@ -47,7 +59,7 @@ class Sampling(Search):
                 continue
             with search.contained():
                 sample = row.continuation
-                sample.append(token)
+                sample.append(*_forced(sample) or [token])
                 choices.chosen.append((search, row))
                 choices.moves.append(Move(sample, [] if sample.finish_reason else [sample]))
                 search._unfinished -= sample.finish_reason is not None

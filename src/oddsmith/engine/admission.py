@@ -46,7 +46,7 @@ class Admission:
         if not isinstance(params, SamplingParams):
             check.refuse("sampling_params", params, "a SamplingParams")
         setup, params = self._setup, params.clone()
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
+        for name in ("logit_bias", "allowed_token_ids", "forced_token_ids", "stop_token_ids", "logprob_token_ids"):
             check.token_ids(name, list(getattr(params, name) or ()), self._vocab_size)
         report, prompt_report = self._reports(params)
         options = {"truncate_prompt_tokens": params.truncate_prompt_tokens}

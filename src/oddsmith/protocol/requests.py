@@ -71,6 +71,7 @@ class Controls(Body):
     logit_bias: dict[str, float] | None = Field(None, description="By token id. Clamped to ±100.")
     allowed_token_ids: Many[int] | None = None
     bad_words: Many[str] | None = None
+    forced_token_ids: Many[int] | None = Field(None, description="The output starts with these.")
     structured_outputs: JsonObject | None = Field(None, description="The fields of StructuredOutputsParams.")
     stop: str | Many[str] | None = None
     stop_token_ids: Many[int] | None = None

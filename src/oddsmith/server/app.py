@@ -20,6 +20,7 @@ from oddsmith.protocol.vetting import Vetter
 from oddsmith.server.delivery import Delivery
 from oddsmith.server.errors import error_response
 from oddsmith.server.gate import Gate, LimitedRoute
+from oddsmith.server.pages import add_playground
 from oddsmith.server.service import Service
 
 IGNORED_HEADER = "X-Oddsmith-Ignored-Fields"
@@ -122,6 +123,7 @@ def build_app(service: Service) -> FastAPI:
     app.state.settings = settings
     app.get("/health", response_class=Response)(routes.health)
     app.get("/version")(routes.version)
+    add_playground(app)
 
     # The gate checks the key, before any body is read; this only says so in the OpenAPI document.
     guarded = APIRouter(

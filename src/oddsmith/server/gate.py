@@ -14,10 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oddsmith._checks import nests_within
 from oddsmith.errors import first_line
+from oddsmith.server import pages
 from oddsmith.server.errors import ApiError, busy, error_response
 from oddsmith.server.settings import Settings
 
-OPEN_PATHS = ("/health", "/version", "/openapi.json")
+OPEN_PATHS = ("/health", "/version", "/openapi.json", *pages.FILES)
 
 
 class Gate:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 import orjson
@@ -168,7 +169,7 @@ class Service:
         windows, transcripts = await self.off_the_loop(admit)
         with self._reserving(transcripts, 0):
             outputs = await self._final_outputs(transcripts)
-            data = [{"index": i, **vars(window.read(outputs[i]))} for i, window in enumerate(windows)]
+            data = [{"index": i, **asdict(window.read(outputs[i]))} for i, window in enumerate(windows)]
             counts = usage(
                 sum(len(w.token_ids) for w in windows), 0, sum(output.num_cached_tokens for output in outputs)
             )

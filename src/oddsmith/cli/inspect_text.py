@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oddsmith._files import read_text
+from oddsmith.cli import options, terminal
+from oddsmith.display import html
+from oddsmith.display.tokens import least_expected, percent
+from oddsmith.errors import InvalidRequestError
+
+
+@options.with_flags(engine=options.ENGINE)
+def inspect(
+    model: options.Model,
+    text: Annotated[str | None, typer.Argument(help="Or --file, or standard input.", show_default=False)] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the text from this file.")] = None,
+    worst: Annotated[int, typer.Option(min=0, help="How many of the least expected tokens to list.")] = 10,
+    alternatives: Annotated[int, typer.Option(min=0, max=20, help="How many to show for each.")] = 3,
+    page: options.Html = None,
+    *,
+    engine: dict[str, Any],
+) -> None:
+    """Show a text with each token shaded by how much it surprised the model."""
+    from oddsmith.llm import LLM
+
+    if file and text is not None:
+        raise InvalidRequestError("Give a text or --file, not both.")
+    terminal.check_page(page, file)
+    if text and len(text) < 256 and "\0" not in text and Path(text[:200]).is_file():
+        terminal.print_note(f"Inspecting {text!r} as it stands. To read the file of that name, use --file.")
+    content = read_text(file) if file else options.texts_or_stdin(None if text is None else [text])[0]
+    if not content:
+        raise InvalidRequestError(f"{file or 'The text'} is empty, so there is nothing to inspect.")
+    (result,) = LLM(model, **engine)._perplexity([content], None, alternatives, use_tqdm=False)
+    tokens = result._tokens()
+    summary = f"Perplexity {result.perplexity:.2f}, logprob {result.logprob:.2f}, over {len(tokens)} tokens"
+    table = [["position", "after", "token", "prob", "rank", "most likely"]]
+    for position, before, token in least_expected(tokens, worst):
+        table.append(
+            [
+                str(position),
+                repr(before),
+                repr(token.text),
+                percent(token.logprob or 0),
+                str(token.rank),
+                token.expected,
+            ]
+        )
+
+    terminal.print_shaded(tokens)
+    terminal.write(f"\n{summary}\n")
+    if worst:
+        terminal.write("\nLeast expected:\n")
+        terminal.print_table(table, right={0, 1, 3, 4})
+    if page:
+        content_of_page = {"summary": summary, "tokens": tokens, "table": table}
+        terminal.write_page(page, html.render("inspect", title=model, heading="Least expected", **content_of_page))

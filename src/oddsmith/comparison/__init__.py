@@ -1,0 +1,1 @@
+"""Two models, or two ways of running one, on the same tokens."""

@@ -1,0 +1,1 @@
+"""Tokens shaded by surprise, for terminals, notebooks and pages."""
