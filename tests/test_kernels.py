@@ -253,3 +253,19 @@ def test_isa_override(monkeypatch):
     monkeypatch.setenv("ODDSMITH_ISA", "mmx")
     with pytest.raises(ValueError, match=f"ODDSMITH_ISA must be one of {supported_isas()[0]}"):
         Kernels()
+
+
+def test_a_fused_layer_gives_the_bits_of_its_ops(ops):
+    shape = AttentionShape(2, 1, 10, 0.3, (1.0, 0.1))
+    norm, head_norm = (ops.load_norm(normal(size), None, 1e-5, False) for size in (21, 10))
+    qkv, out = ops.load_linear([normal(40, 21)], normal(40)), ops.load_linear([normal(21, 20)], None)
+
+    def layer(ops, x, plan, cache):
+        heads = ops.norm_heads(ops.linear(ops.norm(x, norm), qkv), shape, head_norm, head_norm)
+        attended = ops.attention(heads, plan, cache, 1)
+        return ops.add(ops.add_linear(x, attended, out), ops.norm(ops.linear(attended, out), norm))
+
+    fused, cache = ops.fuse(layer, 21, shape), ops.new_cache(CacheShape(2, 1, 10), 3)
+    for rows in (1, 37):
+        plan = ops.plan_attention(shape, [Span(0, rows, [2, 0, 1])])
+        np.testing.assert_array_equal(fused(normal(rows, 21), plan, cache), layer(ops, normal(rows, 21), plan, cache))
