@@ -21,11 +21,11 @@ from oddsmith.data.table_job import Recipe, TableJob
 FIELDS = {"max_tokens": 16, "ignore_eos": True, "logprobs": 5, **SAMPLED}
 # A cache that every run fills, so that none pays more than another for touching new memory.
 ENGINE = {"kv_cache_memory_bytes": 1 << 30}
-ROWS = 600
+ROWS = 512
 
 
-def _write(path, count):
-    path.write_text("".join(json.dumps({"tokenized_prompt": tokens(32)}) + "\n" for _ in range(count)))
+def _write(path, count, length=32):
+    path.write_text("".join(json.dumps({"tokenized_prompt": tokens(length)}) + "\n" for _ in range(count)))
     return path
 
 
@@ -68,7 +68,7 @@ def _peak_megabytes(model, folder, count):
         "oddsmith",
         "batch",
         model,
-        _write(folder / "in.jsonl", count),
+        _write(folder / "in.jsonl", count, 3),
         folder / "out.parquet",
     ]
     job, peak = psutil.Popen(list(map(str, [*command, *flags])), stderr=subprocess.DEVNULL), 0
@@ -82,18 +82,18 @@ def _peak_megabytes(model, folder, count):
 def jobs(setup, args):
     import ray
 
+    files, on_ray = [], []
     with tempfile.TemporaryDirectory() as folder:
-        files = [_offline(args.model) / _file(args.model, Path(folder)) for _ in range(args.rounds)]
-        print(f"- A file job runs at {median(files):.2f} of `LLM.generate`'s rate.")
-        few, many = (_peak_megabytes(args.model, Path(folder), count) for count in (400, 4000))
-        print(f"- Its peak memory: {few:.0f} MB for 400 rows, {many:.0f} MB for 4,000.")
-    on_ray = []
-    for _ in range(args.rounds):
-        offline = _offline(args.model)
-        start_ray(address="local")
-        on_ray.append(offline / _ray(args.model))
-        ray.shutdown()
-    print(f"- A Ray job runs at {median(on_ray):.2f} of it, after start-up.")
+        for _ in range(args.rounds):
+            in_file, offline = _file(args.model, Path(folder)), _offline(args.model)
+            start_ray(address="local")
+            files.append(offline / in_file)
+            on_ray.append(offline / _ray(args.model))
+            ray.shutdown()
+        few, many = (_peak_megabytes(args.model, Path(folder), count) for count in (600, 6000))
+    for name, ratios in (("A file job", files), ("A Ray job, after start-up,", on_ray)):
+        print(f"- {name} runs at {median(ratios):.2f} of `LLM.generate`'s rate ({min(ratios):.2f}-{max(ratios):.2f}).")
+    print(f"- A file job's peak memory: {few:.0f} MB for 600 rows, {many:.0f} MB for 6,000.")
 
 
 def evaluation(setup, args):

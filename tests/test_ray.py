@@ -1,8 +1,10 @@
 """On a real, local Ray."""
 
+import collections
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -78,6 +80,20 @@ def test_two_actors_and_a_kill_change_no_row(ray, tiny, tmp_path):
     assert len({row["generated_text"] for row in alone}) > 90
     assert rows(2, ray.data.from_items([{"id": id} for id in reversed(range(100))]), fatal=50) == alone
     assert (tmp_path / "died").exists()
+
+
+def test_whole_batches_are_in_flight_together(ray, tiny, tmp_path):
+    def meet(row):
+        (tmp_path / str(row["id"] // 32)).touch()
+        deadline = time.monotonic() + 60
+        while len(list(tmp_path.iterdir())) < 4:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return {"prompt": "A"}
+
+    dataset = ray.data.from_items([{"id": id} for id in range(450)])
+    rows = build_processor(EngineProcessorConfig(model_source=str(tiny)), meet)(dataset).take_all()
+    assert sorted(collections.Counter(row["batch_uuid"] for row in rows).values()) == [2] + [32] * 14
 
 
 def test_a_bad_row_fails_the_job_by_name(ray, tiny):

@@ -51,8 +51,9 @@ class Processor:
         self.config, self._functions = config, {"preprocess": preprocess, "postprocess": postprocess}
 
     def __call__(self, dataset: Any) -> Any:
-        # A task works through its batches one by one, so only small blocks put several in flight.
-        blocks = dataset.repartition(target_num_rows_per_block=self.config.batch_size)
+        # A task works through its batches one by one, so only a block for each puts several in flight. Without
+        # `strict`, blocks came slowly and with a row left over, which then ran alone.
+        blocks = dataset.repartition(target_num_rows_per_block=self.config.batch_size, strict=True)
         return map_on_actors(blocks, EngineActor, self.config, **self._functions)
 
 

@@ -23,11 +23,14 @@ class _Item:
     label: Any
     specs: list[RequestSpec]
     outputs: dict[str, RequestOutput | None] = field(default_factory=dict)
-    started: bool = False
 
     @property
     def done(self) -> bool:
-        return self.started and all(self.outputs.values())
+        return len(self.outputs) == len(self.specs) and all(self.outputs.values())
+
+    @property
+    def size(self) -> int:
+        return sum(spec.result_bytes for spec in self.specs)
 
 
 class Pump:
@@ -44,15 +47,9 @@ class Pump:
         """Each item is a label and its requests, of which there may be none."""
         source, window = itertools.starmap(_Item, items), deque[_Item]()
         try:
-            while True:
-                while not window or (len(window) < _HELD_ITEMS and self._has_room()):
-                    if (item := next(source, None)) is None:
-                        break
-                    window.append(item)
-                    self._thread.submit(self._start, item).result()
-                if not window:
-                    return
-                self._thread.submit(self._step_for, window[0]).result()
+            while (new := self._as_many_as_fit(source, len(window))) or window:
+                window += new
+                self._thread.submit(self._advance, new, window[0]).result()
                 while window and window[0].done:
                     item = window.popleft()
                     self._thread.submit(self._forget, item)
@@ -61,21 +58,27 @@ class Pump:
             for item in window:
                 self._thread.submit(self._forget, item)
 
-    def _has_room(self) -> bool:
-        return len(self._owners) < self._max_pending and self._held_bytes < _HELD_BYTES
+    def _as_many_as_fit(self, source: Iterator[_Item], held: int) -> list[_Item]:
+        """A stream that holds nothing may always take one, so none can be starved."""
+        new: list[_Item] = []
+        requests, size = len(self._owners), self._held_bytes
+        while not held or (held < _HELD_ITEMS and requests < self._max_pending and size < _HELD_BYTES):
+            if (item := next(source, None)) is None:
+                break
+            new.append(item)
+            held, requests, size = held + 1, requests + len(item.specs), size + item.size
+        return new
 
-    def _start(self, item: _Item) -> None:
-        item.started = True
-        self._held_bytes += sum(spec.result_bytes for spec in item.specs)
-        for spec, request_id in zip(item.specs, self._ids, strict=False):
-            spec.params.output_kind = RequestOutputKind.FINAL_ONLY
-            item.outputs[request_id], self._owners[request_id] = None, item
-            self._engine._submit(request_id, spec)
-
-    def _step_for(self, item: _Item) -> None:
-        for output in () if item.done else self._engine.step():
+    def _advance(self, new: list[_Item], awaited: _Item) -> None:
+        self._held_bytes += sum(item.size for item in new)
+        for item in new:
+            for spec, request_id in zip(item.specs, self._ids, strict=False):
+                spec.params.output_kind = RequestOutputKind.FINAL_ONLY
+                item.outputs[request_id], self._owners[request_id] = None, item
+                self._engine._submit(request_id, spec)
+        for output in () if awaited.done else self._engine.step():
             self._owners.pop(output.request_id).outputs[output.request_id] = output
 
     def _forget(self, item: _Item) -> None:
-        self._held_bytes -= sum(spec.result_bytes for spec in item.specs) * item.started
+        self._held_bytes -= item.size
         self._engine.abort_request([id for id in item.outputs if self._owners.pop(id, None)])
