@@ -105,6 +105,16 @@ def errors(runners, setup):
             yield name, f"{np.abs(chosen - exact[own]).max():.1e} | {kl} | {np.exp(-chosen.mean()):.2f}"
 
 
+def worth_running(engine, workload, rates):
+    """The peers take most of the time, so one that was far behind the best of them is not run again."""
+    ours, *peers = EIGHT_BIT if engine in EIGHT_BIT else EXACT
+    if engine in EIGHT_BIT and workload not in ("single", "prefill", "batch", "beam"):
+        return False
+    return (
+        engine == ours or engine not in rates or rates[engine][0] > 0.6 * max(rates[p][0] for p in peers if p in rates)
+    )
+
+
 def print_table(names, rates, shares=None):
     ours, *peers = names
     extra = ["x best peer", *["Share of ceiling (range)"] * bool(shares)]
@@ -116,7 +126,11 @@ def print_table(names, rates, shares=None):
             f"{median(by_engine[name]):.{int(median(by_engine[name]) < 100)}f}" if name in by_engine else ""
             for name in names
         ]
-        best = max((by_engine[name] for name in peers if name in by_engine), key=median, default=None)
+        best = max(
+            (by_engine[name] for name in peers if len(by_engine.get(name, ())) == len(by_engine[ours])),
+            key=median,
+            default=None,
+        )
         cells.append(f"{median(np.divide(by_engine[ours], best)):.2f}" if best else "")
         if shares:
             cells.append(f"{median(shares[workload]):.2f} ({min(shares[workload]):.2f}-{max(shares[workload]):.2f})")
@@ -134,7 +148,7 @@ def main(setup, args):
             prompts, params = workload.prompts(), workload.params
             print(time.strftime("%X"), name, file=sys.stderr)
             for engine, runner in runners.items():
-                if name not in runner.workloads:
+                if name not in runner.workloads or not worth_running(engine, name, rates[name]):
                     continue
                 before = measure() if engine == "Oddsmith" else None
                 seconds, count = runner.ask(prompts=prompts, params=params)

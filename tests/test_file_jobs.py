@@ -44,6 +44,7 @@ def test_rows_equal_generate_and_bad_ones_say_where(llm, tiny, tmp_path):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         b"My prompts\n\n" + CLEAN.replace("prompt", " PROMPT").encode() + b"\n,\n",
         'sep=;\nid;prompt;\n007;The cat, é;\n\n8;"Two\nlines";'.encode(),
+        'id, prompt\n007, "The cat, é"\n8, "Two\nlines"'.encode(),
         'id\tprompt\n007\tThe cat, é\n8\t"Two\nlines"'.encode(),
     ],
 )
@@ -112,7 +113,7 @@ def test_input_columns_come_out_unchanged(tiny, tmp_path):
 
 def test_scoring(llm, oracle, tiny, tmp_path):
     turns = [("user", "Hello"), ("assistant", "The cat"), ("user", "More"), ("assistant", "cats")]
-    rows = [{"text": "The cats sat. " * 150}, {"context": "The", "continuation": " cat sat"}]
+    rows = [{"text": "The cats sat. " * 150}, {"prompt": "The", "continuation": " cat sat"}]
     rows += [{"messages": [{"role": role, "content": content} for role, content in turns]}]
     text, pair, chat = run_job(tiny, write_jsonl(tmp_path / "in.jsonl", rows), "score", {"logprobs": 3})
     (whole,) = llm.perplexity(rows[0]["text"], use_tqdm=False)

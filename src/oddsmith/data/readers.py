@@ -98,13 +98,15 @@ class Reader:
         csv.field_size_limit(INT32_MAX)
         above, delimiter = self._header()
         lines = itertools.islice(read_lines(self.path), above, None)
-        header = next(csv.reader([next(lines)], delimiter=delimiter, skipinitialspace=True))
+        header = next(csv.reader([line := next(lines)], delimiter=delimiter, skipinitialspace=True))
+        # A space can be part of a prompt. It is padding only if the header has one after each delimiter too.
+        padded = 0 < line.count(f"{delimiter} ") == line.count(delimiter)
         while not header[-1].strip():
             header.pop()
         names = self._names([name.strip() or f"column_{number}" for number, name in enumerate(header, 1)])
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InvalidRequestError(f"{self.path} has two columns named {shown(twice)}. Rename one.")
-        rows, start = csv.reader(lines, delimiter=delimiter, strict=True), above + 2
+        rows, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True), above + 2
         try:
             for cells in rows:
                 place, start = f"Line {start}", above + 2 + rows.line_num

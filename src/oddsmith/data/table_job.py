@@ -59,6 +59,10 @@ class Recipe:
         own = _TEXT_COLUMNS[self.task][0]
         sources = [self.column] if self.column else [own, "prompt", "text"]
         row[own] = next((row[name] for name in sources if name in row), None)
+        if row.get("continuation") == "":  # An empty cell.
+            del row["continuation"]
+        elif "continuation" in row:
+            row.setdefault("context", row[own])
         if self.chat and row[own] is not None and not row.get("messages"):
             opening = [] if self.system is None else [{"role": "system", "content": self.system}]
             row["messages"] = [*opening, {"role": "user", "content": row[own]}]
