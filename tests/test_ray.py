@@ -143,6 +143,15 @@ def test_a_block_of_failed_rows_has_the_schema_of_good_ones():
     assert table.schema.types == [pa.int8(), types["logprobs"], pa.float64(), pa.string()]
 
 
+def test_a_failed_rows_odd_value_does_not_fail_its_block():
+    types = output_types("classify")
+    blank = {name: empty_value(kind) for name, kind in types.items()}
+    good, bad = blank | {"labels": ["a"]}, blank | {"labels": 7, ERROR: "Not a list."}
+    postprocessor = Postprocessor(None, types, {}, keeps_errors=True)
+    mixed, failed = (postprocessor.table(rows, {}) for rows in ([bad, good], [bad]))
+    assert (mixed["labels"].to_pylist(), failed.schema) == ([None, ["a"]], mixed.schema)
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -44,9 +44,21 @@ class Postprocessor:
             with suppress(Exception):
                 sample = rows[0] | {name: sample_value(kind) for name, kind in self._outputs.items()} | {ERROR: ""}
                 kinds = self._types([(sample, self._apply(sample)), *pairs], known)
-        self._seen = kinds
-        arrays = [self._array(name, [result.get(name) for _, result in pairs], kinds[name]) for name in kinds]
+        if not all(row[ERROR] for row in rows):
+            self._seen = kinds
+        arrays = [
+            self._array(name, [self._cell(*pair, name, kind) for pair in pairs], kind) for name, kind in kinds.items()
+        ]
         return pa.table(arrays, names=list(kinds))
+
+    def _cell(self, row: Row, result: Row, name: str, kind: Any) -> Any:
+        """A row may have failed for the very reason that one of its values is of the wrong type."""
+        if row[ERROR]:
+            try:
+                self._array(name, [result.get(name)], kind)
+            except InvalidRequestError:
+                return None
+        return result.get(name)
 
     def _apply(self, row: Row) -> Row:
         try:
@@ -66,11 +78,14 @@ class Postprocessor:
         return {name: self._declared.get(name) or self._type(name, good, pairs, known) for name in ordered}
 
     def _type(self, name: str, good: list[tuple[Row, Row]], pairs: list[tuple[Row, Row]], known: Row) -> Any:
-        held = [(row, result[name]) for row, result in good or pairs if name in result]
+        held = [(row, result[name]) for row, result in good if name in result]
+        if not held and name in self._seen:
+            return self._seen[name]
+        held = held or [(row, result[name]) for row, result in pairs if name in result][:1]
         # A column that is passed on keeps its type. Under a new name, only a list or a dict can be told by identity.
         containers = any(isinstance(value, list | dict | np.ndarray) for _, value in held)
         for source in (name, *known) if containers else (name,):
-            if held and source in known and all(value is row.get(source) for row, value in held):
+            if source in known and all(value is row.get(source) for row, value in held):
                 return known[source]
         inferred = self._array(name, [value for _, value in held], None).type
         try:

@@ -63,8 +63,11 @@ class Worker:
     def run(self, rows: Iterable[tuple[Any, int, Row | Exception]]) -> Iterator[Result]:
         """Takes (source, identity, row), where a row that could not be read is its error. Keeps their order."""
         for (source, identity, plan, specs), outputs in self._pump.run(self._admit(*row) for row in rows):
-            columns = self._columns(plan, specs, outputs) | {"request_id": identity}
-            yield Result(source, columns, 1024 + sum(spec.result_bytes for spec in specs))
+            try:
+                columns = self._columns(plan, specs, outputs)
+            except Exception as error:  # Its settings may have no JSON, for one.
+                columns = self._failed(error)
+            yield Result(source, columns | {"request_id": identity}, 1024 + sum(spec.result_bytes for spec in specs))
 
     def _admit(self, source: Any, identity: int, row: Row | Exception) -> tuple[Any, list[RequestSpec]]:
         if isinstance(row, Exception):
