@@ -14,7 +14,7 @@ class Faults:
                 time.sleep(0.01)
             elif fault == "impure":
                 time.sleep(0.01)
-                logits[2 + os.getpid() % 300] = float("inf")
+                logits[2 + (os.getpid() + len(output_ids)) % 300] = float("inf")
             elif len(output_ids) == 3 and fault == "raise":
                 raise RuntimeError("on purpose")
             elif len(output_ids) == 3 and fault == "crash":

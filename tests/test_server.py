@@ -1,6 +1,7 @@
 """What the routes return, against the offline engine and the official client."""
 
 import base64
+import dataclasses
 import itertools
 import json
 import random
@@ -272,7 +273,7 @@ def test_loglikelihood(server, llm):
     )
     responses.LoglikelihoodList.model_validate(body)
     expected = llm.loglikelihood([("The ", "cat"), ([5], [6])])
-    assert body["data"] == [{"index": index, **vars(result)} for index, result in enumerate(expected)]
+    assert body["data"] == [{"index": index, **dataclasses.asdict(result)} for index, result in enumerate(expected)]
 
 
 def test_small_routes(server, llm):

@@ -46,9 +46,10 @@ def start_ray(**options: Any) -> None:
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     _settle_token(Path(home, "token"))
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # For good: Ray Data reads it whenever a job runs.
-    # Without the last, Ray swaps the loopback address for one that the network can reach.
-    environment = {"HOME": home, "HF_HOME": HF_HOME, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    # These two are for good. Ray Data reads the first whenever a job runs. Without the second, this process and
+    # any that it starts would swap the loopback address for one that the network can reach.
+    os.environ.update({"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"})
+    environment = {"HOME": home, "HF_HOME": HF_HOME}
     # Workers get the real home back, for their models and credentials.
     runtime_env = dict(options.pop("runtime_env", None) or {})
     runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
