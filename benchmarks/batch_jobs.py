@@ -30,12 +30,13 @@ def _write(path, count, length=32):
 
 
 def _offline(model):
-    llm = LLM(model, **ENGINE)
-    return timed(llm.generate, [tokens(32) for _ in range(ROWS)], SamplingParams(**FIELDS), use_tqdm=False)[0]
+    """Seconds to load, and to generate."""
+    loading, llm = timed(LLM, model, **ENGINE)
+    return loading, timed(llm.generate, [tokens(32) for _ in range(ROWS)], SamplingParams(**FIELDS), use_tqdm=False)[0]
 
 
 def _file(model, folder):
-    """Loading the model counts here."""
+    """With the loading of the model."""
     source, args = _write(folder / "in.jsonl", ROWS), EngineArgs(model, **ENGINE)
     return timed(TableJob(source, folder / "out.parquet", args, Recipe("generate", FIELDS), 0, str).run, True)[0]
 
@@ -85,9 +86,9 @@ def jobs(setup, args):
     files, on_ray = [], []
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(args.rounds):
-            in_file, offline = _file(args.model, Path(folder)), _offline(args.model)
+            in_file, (loading, offline) = _file(args.model, Path(folder)), _offline(args.model)
             start_ray(address="local")
-            files.append(offline / in_file)
+            files.append((loading + offline) / in_file)
             on_ray.append(offline / _ray(args.model))
             ray.shutdown()
         few, many = (_peak_megabytes(args.model, Path(folder), count) for count in (600, 6000))
