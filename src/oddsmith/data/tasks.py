@@ -17,7 +17,7 @@ from oddsmith.engine.prompts import CHAT_TOKENIZATION, chat_prompt
 from oddsmith.engine.setup import Setup
 from oddsmith.errors import InvalidRequestError
 from oddsmith.logprobs import Logprobs
-from oddsmith.outputs import CompletionOutput, PerplexityOutput, RequestOutput
+from oddsmith.outputs import CompletionOutput, RequestOutput, perplexity_of
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.chat import read_template
 
@@ -145,16 +145,15 @@ class Planner:
 
         def columns(outputs: list[RequestOutput]) -> Row:
             parts = [window.scores(output) for window, output in zip(windows, outputs, strict=True)]
-            chosen = np.concatenate([part.arrays.chosen for part in parts])[kept].tolist()
-            total = PerplexityOutput(math.fsum(chosen), [ids[at] for at in positions], chosen)
+            total = math.fsum(np.concatenate([part.arrays.chosen for part in parts])[kept].tolist())
             listed = None
             if count is not None or fields.get("entropy"):
                 entries = list(itertools.chain(*(self._positions(part) or () for part in parts)))
                 listed = [entries[at] for at in kept]
             return {
                 "prompt_token_ids": ids,
-                "cumulative_logprob": total.logprob,
-                "perplexity": total.perplexity,
+                "cumulative_logprob": total,
+                "perplexity": perplexity_of(total, len(positions)),
                 "is_greedy": bool((np.concatenate([part.arrays.ranks for part in parts])[kept] == 1).all()),
                 "num_scored_tokens": len(positions),
                 "scored_positions": positions,
