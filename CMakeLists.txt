@@ -10,15 +10,15 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 
 # Each instruction set is a module of its own. In one module, the linker could keep the AVX-512
 # copy of an inline function and hand it to the baseline code.
 function(add_kernels isa)
   set(target _kernels_${isa})
   # Symbols stay, for profilers.
-  nanobind_add_module(${target} NOMINSIZE NOSTRIP
-    csrc/attention.cpp csrc/bindings.cpp csrc/int8.cpp csrc/linear.cpp csrc/memory.cpp
-    csrc/norm.cpp csrc/program.cpp csrc/program_bindings.cpp csrc/thread_pool.cpp csrc/vocabulary.cpp)
+  nanobind_add_module(${target} NOMINSIZE NOSTRIP ${sources})
+  target_include_directories(${target} PRIVATE csrc)
   target_compile_definitions(${target} PRIVATE ODDSMITH_MODULE=${target})
   # Left free to fuse multiplies and adds, the compiler would round a loop's body and its tail differently.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})

@@ -5,7 +5,7 @@ venv=$root/.venv
 
 setup() {
   local stamp=$venv/installed${1:-} state
-  state=$(cat "$root"/pyproject.toml "$root"/CMakeLists.txt "$root"/csrc/* | cksum)
+  state=$(cat "$root"/pyproject.toml "$root"/CMakeLists.txt "$root"/csrc/*/* | cksum)
   [ "$(cat "$stamp" 2>/dev/null)" = "$state" ] && return
   echo "Installing into .venv and compiling the kernels. This takes a minute or two." >&2
   [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"

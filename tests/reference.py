@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oddsmith.backends.ops import AttentionShape
+from oddsmith.backends.interface import AttentionShape
 
 ATTENTION_SHAPES = [
     AttentionShape(heads, kv_heads, dim, dim**-0.5, tuple(0.7**i for i in range(pairs)), **options)

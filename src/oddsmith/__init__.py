@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from oddsmith.async_llm import AsyncLLM as AsyncLLM
     from oddsmith.config import AsyncEngineArgs as AsyncEngineArgs
     from oddsmith.config import EngineArgs as EngineArgs
-    from oddsmith.engine.llm_engine import LLMEngine as LLMEngine
-    from oddsmith.engine.prompts import TextPrompt as TextPrompt
-    from oddsmith.engine.prompts import TokensPrompt as TokensPrompt
     from oddsmith.errors import *  # noqa: F403
+    from oddsmith.frontend.prompts import TextPrompt as TextPrompt
+    from oddsmith.frontend.prompts import TokensPrompt as TokensPrompt
     from oddsmith.llm import LLM as LLM
+    from oddsmith.llm_engine import LLMEngine as LLMEngine
     from oddsmith.outputs import *  # noqa: F403
     from oddsmith.sampling_params import *  # noqa: F403
 
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 _NAMES = {
     "async_llm": "AsyncLLM",
     "config": "AsyncEngineArgs EngineArgs",
-    "engine.llm_engine": "LLMEngine",
-    "engine.prompts": "TextPrompt TokensPrompt",
+    "llm_engine": "LLMEngine",
+    "frontend.prompts": "TextPrompt TokensPrompt",
     "errors": "EngineDeadError GenerationError InvalidRequestError ModelLoadError OddsmithError",
     "llm": "LLM",
     "outputs": "BeamSearchOutput BeamSearchSequence CompletionOutput EngineStats FlatLogprobs LoglikelihoodOutput "

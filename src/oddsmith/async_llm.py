@@ -8,15 +8,15 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.config import EngineArgs
-from oddsmith.engine.admission import Admission
-from oddsmith.engine.prompts import Prompt
+from oddsmith.engine.accumulator import Transcript
 from oddsmith.engine.runner import block_bytes
 from oddsmith.engine.setup import Setup
 from oddsmith.engine.supervisor import Supervisor
-from oddsmith.engine.transcript import Transcript
 from oddsmith.errors import EngineDeadError
+from oddsmith.frontend.admission import Admission
+from oddsmith.frontend.prompts import Prompt
 from oddsmith.outputs import EngineStats, RequestOutput
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.sampling_params import LOGPROBS_MODES
 
 _CHOICES = {

@@ -9,12 +9,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from oddsmith import _checks as check
-from oddsmith import scoring
+from oddsmith.analysis import scoring
+from oddsmith.base import checks as check
 from oddsmith.decoding.continuation import RequestSpec
-from oddsmith.engine.llm_engine import LLMEngine
-from oddsmith.engine.prompts import CHAT_TOKENIZATION, Prompt, chat_prompt
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.prompts import CHAT_TOKENIZATION, Prompt, chat_prompt
+from oddsmith.llm_engine import LLMEngine
 from oddsmith.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.logprobs import Floats
 from oddsmith.sampling_params import LogitsProcessor, SamplingParams
 

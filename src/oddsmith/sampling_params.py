@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from oddsmith import _checks as check
-from oddsmith._constraints import GuidedDecodingParams, StructuredOutputsParams
+from oddsmith.base import checks as check
+from oddsmith.base.constraints import GuidedDecodingParams, StructuredOutputsParams
 from oddsmith.errors import InvalidRequestError, first_line
 
 __all__ = [

@@ -112,7 +112,9 @@ def test_the_stopped_job_resumes_and_keeps_its_rows(tmp_path):
         held = [row for payload in journal.payloads() for row in pa.ipc.open_stream(payload).read_all().to_pylist()]
     cli("batch", MODEL, RELEASE / "rows.jsonl", tmp_path / "stopped.parquet", *GENERATE)
 
-    resumed, released = (pyarrow.parquet.read_table(path) for path in (folder.with_suffix(""), RELEASE / "generated.parquet"))
+    resumed, released = (
+        pyarrow.parquet.read_table(path) for path in (folder.with_suffix(""), RELEASE / "generated.parquet")
+    )
     assert 0 < len(held) < len(resumed)
     assert resumed.to_pylist()[: len(held)] == held
     assert [resumed.schema.field(field.name) for field in released.schema] == list(released.schema)

@@ -3,10 +3,10 @@
 import importlib.util
 import logging
 
-from oddsmith._checks import refuse
+from oddsmith.backends.interface import Ops
+from oddsmith.backends.native.backend import NativeOps
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.backends.native.ops import NativeOps
-from oddsmith.backends.ops import Ops
+from oddsmith.base.checks import refuse
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 
@@ -58,7 +58,7 @@ def choose_ops(args: EngineArgs, kernels: Kernels) -> Ops:
         refuse("quantization", args.quantization, "None with PyTorch; it is for the native kernels")
     if str(args.device).startswith("cuda"):
         require_torch_extra("CUDA", "triton")
-    from oddsmith.backends.torch.ops import TorchOps
+    from oddsmith.backends.torch.backend import TorchOps
 
     dtype, share = "float32" if args.dtype == "auto" else args.dtype, args.gpu_memory_utilization or _GPU_SHARE
     return TorchOps(str(args.device), dtype, args.kv_cache_dtype, kernels.num_threads, share)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oddsmith._files import read_text
+from oddsmith.base.files import read_text
 from oddsmith.cli import options
 from oddsmith.cli.terminal import print_error, print_note
 from oddsmith.errors import OddsmithError
@@ -33,8 +33,8 @@ def chat(
 ) -> None:
     """Talk to a model. With no MESSAGE, each line of input is a turn."""
     from oddsmith.cli.replies import reply
-    from oddsmith.engine.llm_engine import LLMEngine
-    from oddsmith.engine.prompts import CHAT_TOKENIZATION
+    from oddsmith.frontend.prompts import CHAT_TOKENIZATION
+    from oddsmith.llm_engine import LLMEngine
 
     fields = options.sampling_fields(sampling)
     llm_engine = LLMEngine(model, **engine)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oddsmith._files import read_lines
+from oddsmith.base.files import read_lines
 from oddsmith.cli import options, terminal
 from oddsmith.display import html
 from oddsmith.errors import InvalidRequestError
@@ -70,7 +70,7 @@ def compare(
     page: options.Html = None,
 ) -> None:
     """Measure how far two models, or two settings of one, disagree on the same tokens."""
-    from oddsmith.comparison import run
+    from oddsmith.analysis import compare as run
 
     if max_kl is not None and math.isnan(max_kl):
         raise InvalidRequestError("--max-kl must be a number.")

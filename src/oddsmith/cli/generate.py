@@ -19,7 +19,7 @@ def generate(
 ) -> None:
     """Continue each prompt, by 32 tokens unless --max-tokens says otherwise."""
     from oddsmith.cli.replies import reply
-    from oddsmith.engine.llm_engine import LLMEngine
+    from oddsmith.llm_engine import LLMEngine
 
     prompts, fields = options.texts_or_stdin(prompts), options.sampling_fields(sampling)
     llm_engine = LLMEngine(model, **engine)

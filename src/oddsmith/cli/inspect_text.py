@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oddsmith._files import read_text
+from oddsmith.base.files import read_text
 from oddsmith.cli import options, terminal
 from oddsmith.display import html
 from oddsmith.display.tokens import least_expected, percent

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from oddsmith._files import read_text
+from oddsmith.base.files import read_text
 from oddsmith.errors import InvalidRequestError, first_line
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oddsmith.cli import terminal
-from oddsmith.engine.llm_engine import LLMEngine
 from oddsmith.errors import GenerationError
+from oddsmith.llm_engine import LLMEngine
 from oddsmith.logprobs import Logprobs, json_safe, position_as_json
 from oddsmith.outputs import RequestOutput
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oddsmith._files import read_text
+from oddsmith.base.files import read_text
 from oddsmith.cli import options, terminal
 from oddsmith.errors import InvalidRequestError
 

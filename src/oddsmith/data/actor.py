@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from oddsmith._checks import shown
-from oddsmith._machine import usable_cores
+from oddsmith.base.checks import shown
+from oddsmith.base.machine import usable_cores
 from oddsmith.data.config import EngineProcessorConfig
 from oddsmith.data.postprocess import Postprocessor
 from oddsmith.data.schema import ERROR, Row, kept_name, with_provenance

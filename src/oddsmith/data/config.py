@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, field_validator, model_validator
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.config import EngineArgs
 
 Task = Literal["generate", "score", "classify"]

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from oddsmith.checkpoints.files import ModelFiles
 from oddsmith.config import EngineArgs
 from oddsmith.data.journal import Counts, Journal, digest, open_journal
 from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError
-from oddsmith.models.files import ModelFiles
 
 # The most finished work that a kill can lose.
 CHECKPOINT_SECONDS = 0.5

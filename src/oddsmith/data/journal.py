@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from oddsmith._checks import shown
+from oddsmith.base.checks import shown
 from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError
 

@@ -7,23 +7,23 @@ from typing import Any
 import orjson
 import pydantic
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.config import EngineArgs
 from oddsmith.data.file_job import CHECKPOINT_SECONDS, Block, FileJob, Numbered
 from oddsmith.data.journal import Journal
-from oddsmith.data.pump import Pump
+from oddsmith.data.ordered_runner import OrderedRunner
 from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
 from oddsmith.data.worker import Result, in_blocks, row_seed, stable_hash
 from oddsmith.decoding.continuation import RequestSpec
-from oddsmith.engine.llm_engine import LLMEngine
 from oddsmith.errors import InvalidRequestError, OddsmithError
+from oddsmith.llm_engine import LLMEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol import errors
+from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.replies import Reply, envelope, reply_to
 from oddsmith.protocol.requests import ChatRequest, CompletionRequest
 from oddsmith.protocol.translate import Translator, in_the_words_of
-from oddsmith.protocol.vetting import Vetter
 
 _ROUTES: dict[str, type[ChatRequest | CompletionRequest]] = {
     "/v1/chat/completions": ChatRequest,
@@ -37,10 +37,10 @@ class _Answerer:
         self._setup, self._seed, self._started = self._engine._setup, seed, started
         self._translator = Translator(self._setup)
         self._names = names or [self._setup.files.name]
-        self._vetter = Vetter(self._names)
+        self._vetter = BodyChecker(self._names)
 
     def run(self, records: Numbered) -> Iterator[Result]:
-        for (record, id, reply), outputs in Pump(self._engine).run(self._admit(*record) for record in records):
+        for (record, id, reply), outputs in OrderedRunner(self._engine).run(self._admit(*record) for record in records):
             line, tokens = self._line(record, id, reply, outputs)
             data = orjson.dumps(line)
             yield Result(data, {"error": line["error"], "tokens": tokens}, len(data))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.data.actor import EngineActor, RowFunction
 from oddsmith.data.config import EngineProcessorConfig, warn_not_a_stage
 from oddsmith.data.ray_start import start_ray

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet
 
-from oddsmith._checks import INT32_MAX, nests_within, shown
-from oddsmith._files import read_lines
+from oddsmith.base.checks import INT32_MAX, nests_within, shown
+from oddsmith.base.files import read_lines
 from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError, first_line
 

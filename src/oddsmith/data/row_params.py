@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.sampling_params import SamplingParams
 

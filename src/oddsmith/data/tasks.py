@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddsmith import _checks as check
-from oddsmith import scoring
+from oddsmith.analysis import scoring
+from oddsmith.base import checks as check
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.positions import as_positions
 from oddsmith.data.row_params import nested_cell, sampling_fields
 from oddsmith.data.schema import Row
-from oddsmith.engine.prompts import CHAT_TOKENIZATION, chat_prompt
 from oddsmith.engine.setup import Setup
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.prompts import CHAT_TOKENIZATION, chat_prompt
 from oddsmith.logprobs import Logprobs
 from oddsmith.outputs import CompletionOutput, RequestOutput, perplexity_of
 from oddsmith.sampling_params import SamplingParams

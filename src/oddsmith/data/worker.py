@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from oddsmith.data.config import EngineProcessorConfig
-from oddsmith.data.pump import Pump
+from oddsmith.data.ordered_runner import OrderedRunner
 from oddsmith.data.row_params import as_text
 from oddsmith.data.schema import ERROR, Row, empty_value, output_types, provenance
 from oddsmith.data.tasks import Plan, Planner
 from oddsmith.decoding.continuation import RequestSpec
-from oddsmith.engine.llm_engine import LLMEngine
 from oddsmith.errors import GenerationError
+from oddsmith.llm_engine import LLMEngine
 from oddsmith.outputs import RequestOutput
 
 # A block ends at the row that takes it past this size, counted as the engine counts results.
@@ -55,7 +55,7 @@ class Worker:
     def __init__(self, config: EngineProcessorConfig, defaults: Row, impossible: float = -math.inf) -> None:
         """`defaults` are sampling fields under each row's own. `impossible` is written for a logprob of -inf."""
         self._engine = engine = LLMEngine(config.model_source, **config.engine_kwargs)
-        self._pump = Pump(engine, config.max_pending_requests)
+        self._pump = OrderedRunner(engine, config.max_pending_requests)
         self._planner = Planner(engine._setup, config, defaults, impossible)
         self.types = output_types(config.task_type)
         self.provenance = provenance(engine._setup, config.task_type)

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from oddsmith._sequences import shared_length
-from oddsmith.backends.native.vocabulary import Vocabulary
+from oddsmith.backends.native.sampler import Vocabulary
+from oddsmith.base.sequences import shared_length
 from oddsmith.decoding.continuation import Continuation, RequestSpec
 from oddsmith.decoding.report import NOT_FINITE, as_logprobs
 from oddsmith.decoding.search import NO_TOKEN_LEFT, Choices, Move, Row, Search, Settled

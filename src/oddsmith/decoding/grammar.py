@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from oddsmith._checks import in_bytes
+from oddsmith.base.checks import in_bytes
 from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.sampling_params import StructuredOutputsParams
 from oddsmith.text.tokenizer import Tokenizer

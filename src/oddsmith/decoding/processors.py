@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oddsmith._checks import shown
+from oddsmith.base.checks import shown
 from oddsmith.decoding.continuation import Continuation, Rule
 from oddsmith.errors import GenerationError, InvalidRequestError, first_line
 from oddsmith.logprobs import Floats

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oddsmith.backends.native.vocabulary import Summary
+from oddsmith.backends.native.sampler import Summary
 from oddsmith.logprobs import Floats, LogprobArrays
 
 NOT_FINITE = "The logits hold NaN or infinity."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from oddsmith.backends.native.vocabulary import Vocabulary
+from oddsmith.backends.native.sampler import Vocabulary
 from oddsmith.decoding.bad_words import BadWords
 from oddsmith.decoding.continuation import Continuation, Rule
 from oddsmith.logprobs import Floats

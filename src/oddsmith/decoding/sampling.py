@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from oddsmith.backends.native.vocabulary import Draw, Vocabulary
+from oddsmith.backends.native.sampler import Draw, Vocabulary
 from oddsmith.decoding.continuation import Continuation, RequestSpec
-from oddsmith.decoding.drafts import Drafter
 from oddsmith.decoding.report import NOT_FINITE
 from oddsmith.decoding.search import NO_TOKEN_LEFT, Choices, Move, Row, Search, Settled
+from oddsmith.engine.proposers import Drafter
 
 
 def uniform(seed: int, position: int) -> float:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from oddsmith.backends.native.vocabulary import Vocabulary
+from oddsmith.backends.native.sampler import Vocabulary
 from oddsmith.decoding.continuation import Continuation, RequestSpec
 from oddsmith.errors import GenerationError, first_line
 from oddsmith.logprobs import Floats

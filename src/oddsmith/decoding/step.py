@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from oddsmith.backends.native.vocabulary import Vocabulary
+from oddsmith.backends.native.sampler import Vocabulary
 from oddsmith.decoding.beam import BeamSearch
 from oddsmith.decoding.continuation import Continuation, RequestSpec
 from oddsmith.decoding.report import NOT_FINITE, Report

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oddsmith._sequences import shared_length
+from oddsmith.base.sequences import shared_length
 
 
 @dataclass(eq=False, slots=True)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from oddsmith.engine.prompts import Prompt
+from oddsmith.frontend.prompts import Prompt
 from oddsmith.logprobs import LogprobArrays, Logprobs
 from oddsmith.outputs import EngineStats, RequestMetrics, RequestOutput
 

@@ -14,9 +14,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from oddsmith.decoding.continuation import RequestSpec
-from oddsmith.engine.llm_engine import LLMEngine
 from oddsmith.engine.messages import Abort, Add, Progress, Update
 from oddsmith.errors import ModelLoadError, OddsmithError, first_line
+from oddsmith.llm_engine import LLMEngine
 
 
 class _Worker:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oddsmith.backends.native.vocabulary import Summary, Vocabulary
+from oddsmith.backends.native.sampler import Summary, Vocabulary
 from oddsmith.decoding.report import NOT_FINITE, Report
 from oddsmith.engine.request import Request
 from oddsmith.engine.runner import CACHED_TOP, Runner

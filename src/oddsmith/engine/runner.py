@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from oddsmith._machine import reserve
-from oddsmith.backends.ops import Ops, Span
+from oddsmith.backends.interface import Ops, Span
+from oddsmith.base.machine import reserve
 from oddsmith.engine.blocks import Block
 from oddsmith.engine.scheduler import Plan
 from oddsmith.logprobs import Floats

@@ -5,14 +5,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from oddsmith import _checks as check
 from oddsmith.backends.choice import choose_ops
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.backends.native.vocabulary import Vocabulary
+from oddsmith.backends.native.sampler import Vocabulary
+from oddsmith.base import checks as check
+from oddsmith.checkpoints.files import ModelFiles, read_json
 from oddsmith.config import EngineArgs
 from oddsmith.engine.runner import block_bytes
 from oddsmith.errors import InvalidRequestError, ModelLoadError
-from oddsmith.models.files import ModelFiles, read_json
 from oddsmith.models.source import choose_source
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.chat import compile_template, read_template

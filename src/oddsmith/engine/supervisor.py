@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 import cloudpickle
 
 from oddsmith.config import EngineArgs
+from oddsmith.engine.accumulator import Transcript
 from oddsmith.engine.messages import Abort, Update
-from oddsmith.engine.transcript import Transcript
 from oddsmith.errors import EngineDeadError, InvalidRequestError, OddsmithError, first_line
 from oddsmith.outputs import EngineStats
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oddsmith.backends.ops import Activation, AttentionShape, CacheShape
+from oddsmith.backends.interface import Activation, AttentionShape, CacheShape
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from oddsmith._checks import shown
-from oddsmith.backends.ops import Activation
+from oddsmith.backends.interface import Activation
+from oddsmith.base.checks import shown
 from oddsmith.errors import ModelLoadError
 
 _ACTIVATIONS: dict[str, Activation] = {

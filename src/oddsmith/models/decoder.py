@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from oddsmith.backends.ops import Activation, AttentionShape, LayerFunction, LayerOps, Ops, Span, Tensor, widen
+from oddsmith.backends.interface import Activation, AttentionShape, LayerFunction, LayerOps, Ops, Span, Tensor, widen
+from oddsmith.checkpoints.tensors import Checkpoint
 from oddsmith.logprobs import Floats
 from oddsmith.models.architecture import Architecture, Layer, Mixture, Mlp, Projection
-from oddsmith.models.checkpoint import Checkpoint
 
 
 class Model(Protocol):

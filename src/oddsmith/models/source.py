@@ -3,19 +3,19 @@
 import logging
 from typing import TYPE_CHECKING, Any, Protocol
 
-from oddsmith._checks import refuse, shown
 from oddsmith.backends.choice import require_torch_extra
+from oddsmith.base.checks import refuse, shown
+from oddsmith.checkpoints.files import ModelFiles
+from oddsmith.checkpoints.tensors import Checkpoint
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 from oddsmith.models.architecture import ModelSize
-from oddsmith.models.checkpoint import Checkpoint
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.decoder import Decoder, Model
 from oddsmith.models.families import FAMILIES, describe
-from oddsmith.models.files import ModelFiles
 
 if TYPE_CHECKING:
-    from oddsmith.backends.ops import Ops
+    from oddsmith.backends.interface import Ops
 
 _log = logging.getLogger("oddsmith")
 

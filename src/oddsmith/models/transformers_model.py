@@ -8,14 +8,14 @@ from unittest import mock
 import torch
 import transformers
 
-from oddsmith.backends.ops import AttentionShape, CacheShape, Span
+from oddsmith.backends.interface import AttentionShape, CacheShape, Span
 from oddsmith.backends.torch.attention import Layout, Plan
-from oddsmith.backends.torch.ops import TorchOps
+from oddsmith.backends.torch.backend import TorchOps
+from oddsmith.checkpoints.files import ModelFiles
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError, first_line
 from oddsmith.logprobs import Floats
 from oddsmith.models.architecture import ModelSize
-from oddsmith.models.files import ModelFiles
 
 _ATTENTION = "oddsmith"
 _TRIAL_TOKENS = 12

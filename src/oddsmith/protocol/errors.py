@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic
 
-from oddsmith._checks import shown
+from oddsmith.base.checks import shown
 from oddsmith.errors import EngineDeadError, InvalidRequestError, OddsmithError
 
 

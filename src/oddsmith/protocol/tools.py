@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.decoding.grammar import schema_source
 from oddsmith.errors import InvalidRequestError
 from oddsmith.protocol.requests import ChatRequest, Function, Tool

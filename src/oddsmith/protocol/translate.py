@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from oddsmith import _checks as check
-from oddsmith.engine.prompts import CHAT_TOKENIZATION, chat_prompt
+from oddsmith.base import checks as check
 from oddsmith.engine.setup import Setup
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.prompts import CHAT_TOKENIZATION, chat_prompt
 from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Controls, Conversation, GenerationRequest
 from oddsmith.protocol.tools import tool_constraint, tools_for_template
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams

@@ -13,13 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 import oddsmith
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
-from oddsmith.protocol.vetting import Vetter
-from oddsmith.server.delivery import Delivery
+from oddsmith.protocol.body_checker import BodyChecker
+from oddsmith.server.access import AccessMiddleware, LimitedRoute
 from oddsmith.server.errors import error_response
-from oddsmith.server.gate import Gate, LimitedRoute
+from oddsmith.server.lazy_response import LazyResponse
 from oddsmith.server.pages import add_playground
 from oddsmith.server.service import Service
 
@@ -35,7 +35,7 @@ class _Routes:
     def __init__(self, service: Service) -> None:
         self._service, self._tokenizer, self._llm = service, service.tokenizer, service.llm
         self._started = int(time.time())
-        self._vetter = Vetter(service.names)
+        self._vetter = BodyChecker(service.names)
 
     def _vet(self, body: requests.ModelRequest) -> dict[str, str]:
         """Returns the header that names unknown fields."""
@@ -44,7 +44,7 @@ class _Routes:
 
     def _deliver(self, body: requests.ModelRequest, parts: AsyncGenerator[bytes, None]) -> Response:
         streams = isinstance(body, requests.GenerationRequest) and bool(body.stream)
-        return Delivery(parts, streams, self._vet(body), self._service.settings.client_timeout)
+        return LazyResponse(parts, streams, self._vet(body), self._service.settings.client_timeout)
 
     async def completions(self, body: requests.CompletionRequest, request_id: RequestId = None) -> Response:
         return self._deliver(body, self._service.generate(body, request_id))
@@ -143,7 +143,7 @@ def build_app(service: Service) -> FastAPI:
 
     for kind in (HTTPException, RequestValidationError, OddsmithError, Exception):
         app.add_exception_handler(kind, error_response)
-    app.add_middleware(Gate, settings=settings)
+    app.add_middleware(AccessMiddleware, settings=settings)
     if settings.allowed_origins:
         exposed = [IGNORED_HEADER, "Retry-After"]
         app.add_middleware(

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import orjson
 
-from oddsmith import scoring
-from oddsmith._checks import in_bytes, shown
+from oddsmith.analysis import scoring
 from oddsmith.async_llm import AsyncLLM
+from oddsmith.base.checks import in_bytes, shown
 from oddsmith.decoding.continuation import RequestSpec
-from oddsmith.engine.transcript import Transcript
+from oddsmith.engine.accumulator import Transcript
 from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol.replies import Reply, envelope, reply_to, usage

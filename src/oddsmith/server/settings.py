@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 
 
 @dataclass

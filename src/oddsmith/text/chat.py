@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from oddsmith import _checks as check
-from oddsmith._files import read_text
+from oddsmith.base import checks as check
+from oddsmith.base.files import read_text
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.text.tools import spell_out_tools
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
-from oddsmith import _checks as check
-from oddsmith._files import read_text
+from oddsmith.base import checks as check
+from oddsmith.base.files import read_text
 from oddsmith.errors import ModelLoadError, first_line
 from oddsmith.text.chat import render_chat
 

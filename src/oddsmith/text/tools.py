@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oddsmith import _checks as check
+from oddsmith.base import checks as check
 from oddsmith.text.detokenizer import Detokenizer
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"

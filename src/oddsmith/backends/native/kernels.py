@@ -5,8 +5,8 @@ import os
 import platform
 from typing import Any
 
-from oddsmith import _checks as check
-from oddsmith._machine import usable_cores
+from oddsmith.base import checks as check
+from oddsmith.base.machine import usable_cores
 
 
 def _build(isa: str) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oddsmith.backends.ops import AttentionShape, Span
+from oddsmith.backends.interface import AttentionShape, Span
 
 BLOCK_SIZE = 16
 # The keys of so many positions are gathered at once, unless one sequence alone has more.

@@ -1,0 +1,73 @@
+// Causal grouped-query attention over a paged cache, with the rotary embedding applied on the way in.
+//
+// Keys and values are always read back from the cache. Positions are cut into fixed segments, each
+// summed in order and then folded into those before it. So a token's result does not depend on how
+// its sequence was cut into steps, nor on whether one thread took its segments or many did.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "runtime/thread_pool.h"
+
+namespace ODDSMITH_NAMESPACE {
+
+constexpr Index kBlockSize = 16;
+using Half = uint16_t;
+
+// The cache is [blocks, layers, kv_heads, 2, kBlockSize * padded_dim]: a page of keys, then one of
+// values. Keys lie dimension by dimension and values token by token, so in both products each lane
+// owns one result.
+struct Heads {
+  Index query_heads, kv_heads, dim;
+  float scale;
+  Index window;    // How many positions a token sees, its own included; 0 for all.
+  float soft_cap;  // On the scores; 0 for none.
+
+  Index group() const { return query_heads / kv_heads; }
+  Index padded_dim() const { return round_up(dim, 16); }
+  Index page() const { return kBlockSize * padded_dim(); }
+  Index first_seen(Index position) const { return window && position >= window ? position - window + 1 : 0; }
+  Index qkv_width() const { return (query_heads + 2 * kv_heads) * dim; }
+};
+
+// `count` new tokens of one sequence, at positions from `start` on.
+struct Span {
+  Index start, count;
+  std::vector<Index> blocks;
+};
+
+// One step's work, laid out once for all layers.
+class AttentionPlan {
+ public:
+  // Rotates dimension i with dimension i + frequencies.size(); with no frequencies, nothing.
+  AttentionPlan(Heads heads, std::vector<Span> spans, const std::vector<float>& frequencies,
+                float rotary_scale);
+
+  const Heads& heads() const { return heads_; }
+  Index rows() const { return rows_; }
+  Index highest_block() const { return highest_block_; }
+
+  // `layer` is the layer's part of block 0, and `block_stride` leads to the next block's.
+  template <class Item>
+  void run(ThreadPool& pool, const float* qkv, Item* layer, Index block_stride, float* out) const;
+
+ private:
+  // The tokens that one task attends for, on one key head.
+  struct Chunk {
+    Index span, row, start, count;
+  };
+  template <class Item>
+  class Layer;
+
+  Heads heads_;
+  std::vector<Span> spans_;
+  std::vector<Chunk> chunks_;
+  // For when there are too few chunks to go round: (chunk, position) for each segment that each sees.
+  std::vector<std::pair<Index, Index>> segments_;
+  bool has_split_span_ = false;
+  Index rows_ = 0, highest_block_ = -1, pairs_;
+  std::vector<float> cosines_, sines_;  // [rows, pairs]
+};
+
+}  // namespace ODDSMITH_NAMESPACE

@@ -1,0 +1,1 @@
+"""Questions about given text: its likelihood, and how far two models disagree on it."""

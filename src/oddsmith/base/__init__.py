@@ -1,0 +1,1 @@
+"""What every part builds on: checks, declared options, text files and the machine."""

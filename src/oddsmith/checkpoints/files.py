@@ -1,0 +1,139 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from oddsmith.base.checks import shown
+from oddsmith.errors import ModelLoadError, first_line
+
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _SHARD_INDEX,
+]
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """The object in a file; empty if there is no such file."""
+    if not file.exists():
+        return {}
+    try:
+        content = json.loads(file.read_bytes())  # Given bytes, json copes with a BOM and with UTF-16.
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelLoadError(
+            f"{file} is not valid JSON ({first_line(error)}). Mend it or download it again."
+        ) from error
+    if not isinstance(content, dict):
+        raise ModelLoadError(f"{file} must hold a JSON object, not {shown(content)}.")
+    return content
+
+
+class ModelFiles:
+    """Fetches the small files at once, and the weights only when asked: the config may yet be refused."""
+
+    def __init__(self, model: str, revision: str | None = None, download_dir: object = None) -> None:
+        self.name = model
+        self._download_dir = str(download_dir) if download_dir else None
+        self.folder = Path(model).expanduser()
+        self.commit: str | None = None
+        if _is_folder(self.folder):
+            if revision is not None:
+                raise ModelLoadError(f"revision applies to a Hugging Face id, but {model!r} is a folder. Leave it out.")
+        elif model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise ModelLoadError(
+                f"{model!r} is not a folder. Give the folder that holds config.json, or a Hugging Face id."
+            )
+        else:
+            self.folder = self._fetch_small_files(revision)
+            self.commit = self.folder.name
+
+    def _fetch_small_files(self, revision: str | None) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class NoBar(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+        at_revision = f" at revision {revision!r}" if revision else ""
+        with _fetching(f"the model {self.name!r}{at_revision}"):
+            return Path(
+                snapshot_download(
+                    self.name,
+                    revision=revision,
+                    cache_dir=self._download_dir,
+                    allow_patterns=_SMALL_FILES,
+                    tqdm_class=NoBar,
+                )
+            )
+
+    def fingerprint(self) -> str:
+        """Changes if the model does. A folder's weights go by size and time, since reading them is slow."""
+        if self.commit:
+            return f"{self.name}@{self.commit}"
+        small = [(self.folder / name).read_bytes() for name in _SMALL_FILES if (self.folder / name).is_file()]
+        weights = [(file.stat().st_size, file.stat().st_mtime_ns) for file in self.weight_files()]
+        return f"files@{hashlib.sha256(repr((small, weights)).encode()).hexdigest()[:16]}"
+
+    def required(self, name: str) -> Path:
+        if not (self.folder / name).is_file():
+            raise ModelLoadError(f"{self.name} has no {name}. Save the model with Transformers' save_pretrained.")
+        return self.folder / name
+
+    def json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name)
+
+    def weight_files(self) -> list[Path]:
+        names = [_SINGLE_FILE]
+        if (self.folder / _SHARD_INDEX).exists() and not (self.folder / _SINGLE_FILE).exists():
+            shards = self.json(_SHARD_INDEX).get("weight_map")
+            if not isinstance(shards, dict) or not all(_is_file_name(name) for name in shards.values()):
+                raise ModelLoadError(f"{self.folder / _SHARD_INDEX} must map each tensor to a file beside it.")
+            names = sorted(set(shards.values()))
+        return [self._weight_file(name) for name in names]
+
+    def _weight_file(self, name: str) -> Path:
+        if (self.folder / name).is_file():
+            return self.folder / name
+        if self.commit is None:
+            raise ModelLoadError(
+                f"The weights file {self.folder / name} is missing. Download it again; only safetensors files are read."
+            )
+        from huggingface_hub import hf_hub_download
+
+        with _fetching(f"{name} of {self.name!r} (only safetensors weights are read)"):
+            return Path(hf_hub_download(self.name, name, revision=self.commit, cache_dir=self._download_dir))
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:  # A name too long for the file system, say.
+        return False
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
+
+@contextmanager
+def _fetching(what: str) -> Iterator[None]:
+    """Turns whatever the Hub's client raises into one line."""
+    try:
+        yield
+    except Exception as error:
+        raise ModelLoadError(
+            f"Could not fetch {what} from Hugging Face. Check the name and the connection, run "
+            f"`hf auth login` if the model is gated, or give a folder. ({first_line(error.__cause__ or error, 160)})"
+        ) from error

@@ -1,1 +1,0 @@
-"""Two models, or two ways of running one, on the same tokens."""

@@ -1,0 +1,50 @@
+"""Gemma 2: a norm on each side of each block, soft caps, and a window in every other layer."""
+
+from dataclasses import replace
+
+from oddsmith.models.architecture import Architecture, Layer
+from oddsmith.models.config import ModelConfig
+from oddsmith.models.families import llama
+
+DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+def describe(config: ModelConfig) -> Architecture:
+    config.require(architectures=["Gemma2ForCausalLM"])
+    caps = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
+    config = config.with_defaults(**DEFAULTS, **caps, max_position_embeddings=8192)
+    return llama.with_windows(layout(config, head_norms=False), config, lambda index: index % 2 == 0)
+
+
+def layout(config: ModelConfig, head_norms: bool) -> Architecture:
+    config.require(use_bidirectional_attention=False)
+    bias = config.flag("attention_bias", False)
+    model = llama.layout(config, qkv_bias=bias, out_bias=bias, head_norms=head_norms)
+    scale = config.number("query_pre_attn_scalar", 256) ** -0.5
+    score_cap, logit_cap = (
+        None if config.get(key) is None else config.number(key)
+        for key in ("attn_logit_softcapping", "final_logit_softcapping")
+    )
+
+    def layer(index: int, plain: Layer) -> Layer:
+        at = f"layers.{index}"
+        return replace(
+            plain,
+            attention=replace(plain.attention, scale=scale, soft_cap=score_cap),
+            mlp_norm=f"{at}.pre_feedforward_layernorm",
+            output_norms=(f"{at}.post_attention_layernorm", f"{at}.post_feedforward_layernorm"),
+        )
+
+    return replace(
+        llama.with_layers(model, layer),
+        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        norm_offset=1.0,
+        embedding_scale=model.hidden_size**0.5,
+        logit_cap=logit_cap,
+    )

@@ -1,0 +1,44 @@
+"""GPT-2."""
+
+from oddsmith.backends.interface import AttentionShape
+from oddsmith.models.architecture import Architecture, Layer, Mlp, Projection
+from oddsmith.models.config import ModelConfig
+
+
+def describe(config: ModelConfig) -> Architecture:
+    config.require(architectures=["GPT2LMHeadModel"], scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    hidden, heads = config.size("n_embd"), config.size("n_head", most=4096)
+    if hidden % heads:
+        config.refuse("n_head", "divisors of n_embd")
+    inner, head_dim = config.size("n_inner", 4 * hidden), hidden // heads
+    scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+
+    def conv1d(name: str, inputs: int, outputs: int) -> Projection:
+        return Projection({name: outputs}, inputs, bias=True, transposed=True)
+
+    def layer(at: str) -> Layer:
+        return Layer(
+            attention_norm=f"{at}.ln_1",
+            qkv=conv1d(f"{at}.attn.c_attn", hidden, 3 * hidden),
+            attention=AttentionShape(heads, heads, head_dim, scale),
+            attention_out=conv1d(f"{at}.attn.c_proj", hidden, hidden),
+            mlp_norm=f"{at}.ln_2",
+            mlp=Mlp(conv1d(f"{at}.mlp.c_fc", hidden, inner), conv1d(f"{at}.mlp.c_proj", inner, hidden)),
+        )
+
+    return Architecture(
+        vocab_size=config.size("vocab_size"),
+        hidden_size=hidden,
+        context_length=config.size("n_positions", 1024),
+        activation=config.activation("activation_function", "gelu_new"),
+        gated=False,
+        norm_epsilon=config.number("layer_norm_epsilon", 1e-5),
+        layer_norm=True,
+        tied=config.flag("tie_word_embeddings", True),
+        prefixes=("transformer.",),
+        embedding="wte",
+        position_embedding="wpe",
+        layers=[layer(f"h.{i}") for i in range(config.size("n_layer", most=4096))],
+        final_norm="ln_f",
+        unused=("*.attn.bias", "*.attn.masked_bias"),
+    )

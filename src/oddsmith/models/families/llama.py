@@ -1,0 +1,93 @@
+"""Llama, and the layout that most later families start from."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from oddsmith.backends.interface import AttentionShape
+from oddsmith.models.architecture import Architecture, Layer, Mlp, Projection
+from oddsmith.models.config import ModelConfig
+from oddsmith.models.rotary import rotary_embedding
+
+
+def describe(config: ModelConfig) -> Architecture:
+    config.require(architectures=["LlamaForCausalLM"], sliding_window=None)
+    bias = config.flag("attention_bias", False)
+    config = config.with_defaults(max_position_embeddings=2048)
+    return layout(config, qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias", False))
+
+
+def gated_mlp(at: str, hidden: int, inner: int, bias: bool = False) -> Mlp:
+    return Mlp(
+        Projection({f"{at}.gate_proj": inner, f"{at}.up_proj": inner}, hidden, bias),
+        Projection({f"{at}.down_proj": hidden}, inner, bias),
+    )
+
+
+def layout(
+    config: ModelConfig,
+    *,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    mlp_bias: bool = False,
+    head_norms: bool = False,
+    partial_rotary: bool = False,
+) -> Architecture:
+    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+    heads = config.size("num_attention_heads", most=4096)
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        config.refuse("num_key_value_heads", "divisors of num_attention_heads")
+    head_dim = config.size("head_dim", hidden // heads, most=4096)
+    rotary = rotary_embedding(config, head_dim, partial_rotary)
+    attention = AttentionShape(heads, kv_heads, head_dim, head_dim**-0.5, rotary.frequencies, rotary.scale)
+    qkv = {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
+
+    def layer(at: str) -> Layer:
+        return Layer(
+            attention_norm=f"{at}.input_layernorm",
+            qkv=Projection({f"{at}.self_attn.{name}": size for name, size in qkv.items()}, hidden, qkv_bias),
+            head_norms=(f"{at}.self_attn.q_norm", f"{at}.self_attn.k_norm") if head_norms else None,
+            attention=attention,
+            attention_out=Projection({f"{at}.self_attn.o_proj": hidden}, heads * head_dim, out_bias),
+            mlp_norm=f"{at}.post_attention_layernorm",
+            mlp=gated_mlp(f"{at}.mlp", hidden, inner, mlp_bias),
+        )
+
+    return Architecture(
+        vocab_size=config.size("vocab_size"),
+        hidden_size=hidden,
+        context_length=rotary.context_length,
+        activation=config.activation("hidden_act", "silu"),
+        gated=True,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        layer_norm=False,
+        tied=config.flag("tie_word_embeddings", False),
+        prefixes=("model.",),
+        embedding="embed_tokens",
+        layers=[layer(f"layers.{i}") for i in range(config.size("num_hidden_layers", most=4096))],
+        final_norm="norm",
+        unused=("*rotary_emb.inv_freq",),
+    )
+
+
+def with_layers(model: Architecture, change: Callable[[int, Layer], Layer]) -> Architecture:
+    return replace(model, layers=[change(index, layer) for index, layer in enumerate(model.layers)])
+
+
+def with_windows(model: Architecture, config: ModelConfig, slides: Callable[[int], bool] | None = None) -> Architecture:
+    """Gives `sliding_window` to all layers; or to those that `layer_types` names, or failing that, that `slides`."""
+    sliding = [slides is None or slides(index) for index in range(len(model.layers))]
+    if slides is None:
+        config.require(layer_types=None)
+    elif config.get("layer_types") is not None:
+        kinds = config.listed("layer_types", len(sliding), str)
+        if set(kinds) - {"full_attention", "sliding_attention"}:
+            config.refuse("layer_types", "full_attention and sliding_attention")
+        sliding = [kind == "sliding_attention" for kind in kinds]
+    if not any(sliding) or config.get("sliding_window") is None:
+        return model
+    window = config.size("sliding_window")
+    return with_layers(
+        model,
+        lambda i, layer: replace(layer, attention=replace(layer.attention, window=window)) if sliding[i] else layer,
+    )

@@ -1,0 +1,28 @@
+"""Phi-3 and Phi-4: Llama, with projections stored already joined."""
+
+from dataclasses import replace
+
+from oddsmith.models.architecture import Architecture, Layer, Mlp, Projection
+from oddsmith.models.config import ModelConfig
+from oddsmith.models.families import llama
+from oddsmith.models.rotary import scaling_key
+
+
+def describe(config: ModelConfig) -> Architecture:
+    config.require(architectures=["Phi3ForCausalLM"], attention_bias=False, mlp_bias=False, lm_head_bias=False)
+    config = config.with_defaults(
+        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
+    )
+    scaling = config.section(key := scaling_key(config))
+    if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # What early checkpoints called it.
+        config = config.over({key: {**scaling, "rope_type": "longrope"}})
+
+    def joined(name: str, parts: Projection) -> Projection:
+        return Projection({name: sum(parts.modules.values())}, parts.inputs)
+
+    def layer(index: int, plain: Layer) -> Layer:
+        assert isinstance(plain.mlp, Mlp)
+        mlp = Mlp(joined(f"layers.{index}.mlp.gate_up_proj", plain.mlp.inner), plain.mlp.out)
+        return replace(plain, qkv=joined(f"layers.{index}.self_attn.qkv_proj", plain.qkv), mlp=mlp)
+
+    return llama.with_windows(llama.with_layers(llama.layout(config, partial_rotary=True), layer), config)

@@ -1,0 +1,27 @@
+"""Qwen3 with mixtures of experts."""
+
+from dataclasses import replace
+
+from oddsmith.models.architecture import Architecture, Layer, Mixture, Projection
+from oddsmith.models.config import ModelConfig
+from oddsmith.models.families import llama, qwen2, qwen3
+
+
+def describe(config: ModelConfig) -> Architecture:
+    config.require(architectures=["Qwen3MoeForCausalLM"])
+    config = qwen2.with_defaults(config.with_defaults(num_key_value_heads=4))
+    model = llama.with_windows(qwen3.layout(config), config)
+    # Transformers 5 writes the second name.
+    count = config.size("num_experts", config.size("num_local_experts", 128), most=4096)
+    chosen, normalized = config.size("num_experts_per_tok", 8, most=count), config.flag("norm_topk_prob", False)
+    hidden, inner = model.hidden_size, config.size("moe_intermediate_size", 768)
+    step, dense = config.size("decoder_sparse_step", 1), config.listed("mlp_only_layers", None, int)
+
+    def layer(index: int, plain: Layer) -> Layer:
+        if index in dense or (index + 1) % step:
+            return plain
+        at = f"layers.{index}.mlp"
+        experts = [llama.gated_mlp(f"{at}.experts.{number}", hidden, inner) for number in range(count)]
+        return replace(plain, mlp=Mixture(Projection({f"{at}.gate": count}, hidden), experts, chosen, normalized))
+
+    return llama.with_layers(model, layer)

@@ -1,0 +1,26 @@
+"""SmolLM3: Llama, with no rotary embedding in some layers."""
+
+from dataclasses import replace
+
+from oddsmith.models.architecture import Architecture, Layer
+from oddsmith.models.config import ModelConfig
+from oddsmith.models.families import llama
+
+
+def describe(config: ModelConfig) -> Architecture:
+    config.require(architectures=["SmolLM3ForCausalLM"])
+    config = config.with_defaults(
+        num_key_value_heads=4, max_position_embeddings=32768, rope_theta=2e6, tie_word_embeddings=True
+    )
+    bias = config.flag("attention_bias", False)
+    model = llama.layout(config, qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias", False))
+    count, interval = len(model.layers), config.size("no_rope_layer_interval", 4)
+    # Despite its name, the list has a 1 for each layer that does rotate.
+    rotates = config.get("no_rope_layers") and config.listed("no_rope_layers", count, int)
+    rotates = rotates or [(index + 1) % interval for index in range(count)]
+
+    def layer(index: int, plain: Layer) -> Layer:
+        return plain if rotates[index] else replace(plain, attention=replace(plain.attention, rotary_frequencies=()))
+
+    slides = config.flag("use_sliding_window", False)
+    return llama.with_windows(llama.with_layers(model, layer), config, lambda index: slides and not rotates[index])

@@ -1,0 +1,35 @@
+"""Refuses another model and unsupported fields, and reports unknown ones."""
+
+import logging
+from urllib.parse import quote
+
+from oddsmith.base.checks import shown
+from oddsmith.errors import InvalidRequestError
+from oddsmith.protocol.errors import UnknownModelError
+from oddsmith.protocol.requests import UNSUPPORTED, ModelRequest, unknown_fields
+
+_log = logging.getLogger("oddsmith")
+
+
+class BodyChecker:
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self._logged: set[str] = set()
+
+    def vet(self, body: ModelRequest) -> list[str]:
+        """Gives the names of unknown fields, made safe for a header and a log."""
+        if body.model and body.model not in self._names:
+            raise UnknownModelError(
+                f"The model {shown(body.model)} is not served. Use {self._names[0]!r}, or set --served-model-name.",
+                "model",
+            )
+        unknown = unknown_fields(body)
+        for name in sorted(UNSUPPORTED & unknown.keys()):
+            if unknown.pop(name) not in (None, False, "", [], {}):
+                raise InvalidRequestError(f"Oddsmith does not support {name}. Leave it out.", name)
+        names = [quote(name[:40], safe="") or "%00" for name in list(unknown)[:16]]
+        for name in names:
+            if name not in self._logged and len(self._logged) < 1000:
+                self._logged.add(name)
+                _log.warning("Requests have an unknown field, which has no effect: %s", name)
+        return names

@@ -1,0 +1,107 @@
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import cli
+from reference import Oracle
+from serving import strict_json
+from tiny_models import PROSE, save_llama
+
+from oddsmith import InvalidRequestError
+from oddsmith.analysis import compare as run
+from oddsmith.analysis import compare_remote as sides
+
+FIGURES = ("mean_kl", "max_kl", "max_logprob_diff", "max_logprob_diff_any_token")
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("other"), rope_theta=50.0)
+
+
+def compare(a, b, text=PROSE[:600], **options):
+    return run.compare((str(a), {}), (str(b), options), [text], None, 3)
+
+
+def assert_as_transformers(a, b, text):
+    oracles = Oracle(a), Oracle(b)
+    tokens = [oracles[0].tokenizer.bos_token_id, *oracles[0].tokenizer.encode(text)]
+    p, q = (oracle.logprobs(tokens)[:-1] for oracle in oracles)
+    kl, own = (np.exp(p) * (p - q)).sum(1), (np.arange(len(p)), tokens[1:])
+    result = compare(a, b, text)
+    assert [result[name] for name in FIGURES] == pytest.approx(
+        [kl.mean(), kl.max(), abs(p - q)[own].max(), abs(p - q).max()], rel=1e-4
+    )
+    assert [result["perplexity_a"], result["perplexity_b"]] == pytest.approx(
+        [np.exp(-side[own].mean()) for side in (p, q)], rel=1e-4
+    )
+    assert result["top1_agreement"] == np.mean(p.argmax(1) == q.argmax(1))
+    assert [entry["position"] for entry in result["worst"]] == list(np.argsort(-kl)[:3])
+
+
+def test_two_models(tiny, other):
+    assert_as_transformers(tiny, other, PROSE[:600])
+
+
+@pytest.mark.real
+def test_two_real_models():
+    assert_as_transformers(*(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")), PROSE[:700])
+
+
+def test_a_model_against_itself_gives_exactly_zero(tiny):
+    flags = ["--input", "-", "--json", "--max-kl", 0, "-b", "num_threads=1", "-b", "max-num-batched-tokens=7"]
+    result = strict_json(cli("compare", tiny, tiny, *flags, stdin=PROSE.encode()))
+    assert [result[name] for name in (*FIGURES, "top1_agreement", "worst")] == [0, 0, 0, 0, 1, []]
+    assert result["tokens"] > 512
+
+
+def test_max_kl_and_the_page(tiny, tmp_path, page):
+    (source := tmp_path / "text.txt").write_text("<script>alert(1)</script>\x1b[2J")
+    command = ["compare", tiny, tiny, "--input", source, "-b", "quantization=int8", "--worst", 99]
+    assert "\x1b" not in cli(*command, "--max-kl", 1, "--html", tmp_path / "page.html")
+    assert "above --max-kl" in cli(*command, "--max-kl", 1e-9, status=3)
+    page.goto((tmp_path / "page.html").as_uri())
+    assert "<script>" in page.locator(".scroll").text_content()
+    assert (page.locator("script").count(), page.locator("svg g").count() > 10) == (0, True)
+
+
+@pytest.mark.parametrize("style", ["vllm", "openai"])
+def test_a_url_gives_bounds(server, tiny, other, style, monkeypatch):
+    if style == "openai":  # The same server, less the field that only vLLM has.
+        load = json.load
+        monkeypatch.setattr(
+            sides.json, "load", lambda file: load(file, object_hook=lambda d: d | {"prompt_logprobs": None})
+        )
+    exact, bounded = compare(other, tiny), compare(other, f"{server.url}/v1", top_k=30)
+    assert bounded["lower_bounds"] == ["mean_kl", "max_kl", "max_logprob_diff_any_token"]
+    assert all(0 < bounded[name] <= exact[name] + 1e-6 for name in bounded["lower_bounds"])
+    assert all(bounded[name] == exact[name] for name in ("max_logprob_diff", "perplexity_a", "perplexity_b"))
+    assert compare(server.url, tiny)["mean_kl"] == 0
+    with pytest.raises(InvalidRequestError, match="answered 404"):
+        compare(tiny, server.url, model="absent")
+
+
+def test_other_vocabularies_are_refused_by_name(tiny, server, tmp_path):
+    file = save_llama(tmp_path) / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
+    file.write_text(json.dumps(tokenizer))
+    for second in (tiny, server.url):
+        with pytest.raises(InvalidRequestError, match=f"{tmp_path} and {second} have different vocabularies"):
+            compare(tmp_path, second)
+
+
+def test_a_long_text_takes_no_more_memory(llm, tiny, other, monkeypatch):
+    monkeypatch.setattr(run, "_PIECE_CHARACTERS", 500)
+    peaks = []
+    for copies in (1, 6):
+        tracemalloc.start()
+        result = run.compare((str(tiny), {}), (str(other), {}), PROSE.splitlines(keepends=True) * copies, None, 3)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+    assert result["perplexity_a"] == pytest.approx(llm.perplexity(PROSE * 6, use_tqdm=False)[0].perplexity, rel=1e-12)
+    assert sum(stretch["tokens"] for stretch in result["along_the_text"]) == result["tokens"]
+    assert len(result["along_the_text"]) <= 512
