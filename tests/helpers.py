@@ -5,7 +5,6 @@ import sys
 import numpy as np
 
 from oddsmith import LLM, RequestOutputKind, SamplingParams
-from oddsmith.engine.runner import block_bytes
 
 
 def ids(count, seed=0):
@@ -28,9 +27,8 @@ def essence(output):
 
 def with_blocks(llm, blocks, **options):
     """The same model, with a cache of so many blocks."""
-    setup = llm.llm_engine._setup
-    size = blocks * block_bytes(setup.ops, setup.model)
-    return LLM(setup.args.model, kv_cache_memory_bytes=size, max_logprobs=-1, **options)
+    config = llm._engine.config
+    return LLM(config.args.model, kv_cache_memory_bytes=blocks * config.block_bytes, max_logprobs=-1, **options)
 
 
 def stream(llm, prompt, kind=RequestOutputKind.DELTA, **params):

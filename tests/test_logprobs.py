@@ -111,7 +111,7 @@ def test_results_pickle_without_the_tokenizer(llm):
 
 def test_scoring_memory_does_not_grow_with_length_times_vocabulary(tmp_path, monkeypatch):
     llm = LLM(save_llama(tmp_path, vocab_size=50_000, max_position_embeddings=2048), max_num_batched_tokens=8000)
-    decoder, slices = llm.llm_engine._runner._decoder, []
+    decoder, slices = llm._engine.driver._core._runner._executor._network, []
     logits = decoder.logits
     # A copy is memory that tracemalloc can see.
     monkeypatch.setattr(decoder, "logits", lambda hidden: slices.append(len(hidden)) or logits(hidden).copy())

@@ -341,7 +341,6 @@ AttentionPlan::AttentionPlan(Heads heads, std::vector<Span> spans, const std::ve
     }
     has_split_span_ |= span.count > tokens_per_chunk;
     rows_ += span.count;
-    for (Index block : span.blocks) highest_block_ = std::max(highest_block_, block);
     for (Index position = span.start; position < span.start + span.count; position++) {
       for (float frequency : frequencies) {
         // The angle is rounded to float32, as it was when the model was trained.

@@ -15,7 +15,7 @@ namespace ODDSMITH_NAMESPACE {
 constexpr Index kBlockSize = 16;
 using Half = uint16_t;
 
-// The cache is [blocks, layers, kv_heads, 2, kBlockSize * padded_dim]: a page of keys, then one of
+// A layer's part of a cache block is [kv_heads, 2, kBlockSize * padded_dim]: a page of keys, then one of
 // values. Keys lie dimension by dimension and values token by token, so in both products each lane
 // owns one result.
 struct Heads {
@@ -28,6 +28,8 @@ struct Heads {
   Index padded_dim() const { return round_up(dim, 16); }
   Index page() const { return kBlockSize * padded_dim(); }
   Index first_seen(Index position) const { return window && position >= window ? position - window + 1 : 0; }
+  Index block_items() const { return kv_heads * 2 * page(); }
+  Index out_width() const { return query_heads * dim; }
   Index qkv_width() const { return (query_heads + 2 * kv_heads) * dim; }
 };
 
@@ -46,7 +48,6 @@ class AttentionPlan {
 
   const Heads& heads() const { return heads_; }
   Index rows() const { return rows_; }
-  Index highest_block() const { return highest_block_; }
 
   // `layer` is the layer's part of block 0, and `block_stride` leads to the next block's.
   template <class Item>
@@ -66,7 +67,7 @@ class AttentionPlan {
   // For when there are too few chunks to go round: (chunk, position) for each segment that each sees.
   std::vector<std::pair<Index, Index>> segments_;
   bool has_split_span_ = false;
-  Index rows_ = 0, highest_block_ = -1, pairs_;
+  Index rows_ = 0, pairs_;
   std::vector<float> cosines_, sines_;  // [rows, pairs]
 };
 

@@ -1,17 +1,20 @@
-// What the bindings share: NumPy arrays, and the checks that stand between Python and the kernels.
+// What the bindings share. They check every shape and index, and nothing below them does.
+//
+// An op is a class that holds its weights. Calling it on a Tensor checks the widths, and appends its
+// kernel to that tensor's program.
 #pragma once
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "attention/attention.h"
-#include "products/linear.h"
 #include "runtime/memory.h"
-#include "norms/norm.h"
+#include "runtime/program.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -48,46 +51,48 @@ void without_gil(Body body) {
   body();
 }
 
-struct PackedMatrix {
-  Matrix matrix;
-  Array<uint8_t, 1> storage;
-};
-
 inline const float* checked_bias(const Bias& bias, Index size) {
   require(!bias || extent(*bias, 0) == size, "the bias has the wrong length");
   return bias ? bias->data() : nullptr;
 }
 
-// For `count` heads of a row of `width` values, from head `first` on.
-inline Norm checked_norm(Index width, Index first, Index count, const Array<const float, 1>& weight,
-                         const Bias& bias, float epsilon, bool centered) {
-  Index size = extent(weight, 0);
-  require(within(size, 1, kMaxSize) && within(first, 0, kMaxSize) && within(count, 0, width / size - first),
-          "the heads lie outside x");
-  return {size, weight.data(), checked_bias(bias, size), epsilon, centered};
-}
+// A program while it is being written.
+struct Trace {
+  Program program;
+  bool finished = false;  // From then on it cannot grow, since another thread may be running it.
+};
 
-inline Norm checked_norm(Index width, const Array<const float, 1>& weight, const Bias& bias, float epsilon,
-                         bool centered) {
-  require(extent(weight, 0) == width, "the weight has the wrong length");
-  return checked_norm(width, 0, 1, weight, bias, epsilon, centered);
-}
+// Stands for rows that exist only once its program runs.
+struct Tensor {
+  std::shared_ptr<Trace> trace;
+  Index id;
 
-// A function of (qkv, out) that attends on one layer of a cache.
-template <class Item>
-auto checked_attention(ThreadPool& pool, Index rows, Index qkv_width, const AttentionPlan& plan,
-                       const Array<Item, 5>& cache, Index layer) {
-  const Heads& heads = plan.heads();
-  require(rows == plan.rows() && qkv_width == heads.qkv_width(), "qkv has the wrong shape");
-  require(extent(cache, 2) == heads.kv_heads && extent(cache, 3) == 2 && extent(cache, 4) == heads.page(),
-          "the cache has the wrong shape");
-  require(plan.highest_block() < extent(cache, 0), "a block lies outside the cache");
-  require(within(layer, 0, extent(cache, 1) - 1), "the layer lies outside the cache");
-  Index layer_size = heads.kv_heads * 2 * heads.page(), block_stride = extent(cache, 1) * layer_size;
-  return [&pool, &plan, first = cache.data() + layer * layer_size, block_stride](
-             const float* qkv, float* out) { plan.run(pool, qkv, first, block_stride, out); };
-}
+  Index width() const { return trace->program.width(id); }
+
+  Program& program() const {
+    require(!trace->finished, "the program is finished");
+    return trace->program;
+  }
+
+  Tensor sibling(Index width) const { return {trace, program().new_tensor(width)}; }
+
+  void require_sibling(const Tensor& other, Index width) const {
+    require(other.trace == trace, "the tensors belong to different programs");
+    require(other.width() == width, "the sum has the wrong shape");
+  }
+};
+
+// The cache, and where one step's tokens lie in it.
+struct Step {
+  std::vector<AttentionPlan> plans;  // One for each shape of attention in the model.
+  nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu> cache;  // [blocks, items] of float32 or float16
+  std::vector<Index> offsets;                                     // Of each layer's items in a block.
+};
 
 void define_program(nb::module_& module);
+void define_products(nb::module_& module, nb::class_<ThreadPool>& pool);
+void define_norms(nb::module_& module);
+void define_attention(nb::module_& module);
+void define_vocabulary(nb::module_& module, nb::class_<ThreadPool>& pool);
 
 }  // namespace ODDSMITH_NAMESPACE

@@ -57,4 +57,18 @@ struct Product {
 
 void multiply(ThreadPool& pool, const Matrix& matrix, const Product& product);
 
+// A matrix with what follows its product.
+struct Linear {
+  Matrix matrix;
+  const float* bias;  // or null
+  Activation activation;
+
+  void apply(ThreadPool& pool, const float* x, Index rows, float* out) const {
+    multiply(pool, matrix, {x, rows, bias, activation, false, out});
+  }
+  void add_to(ThreadPool& pool, const float* x, Index rows, float* total) const {
+    multiply(pool, matrix, {x, rows, bias, activation, true, total});
+  }
+};
+
 }  // namespace ODDSMITH_NAMESPACE

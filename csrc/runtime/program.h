@@ -7,44 +7,40 @@
 #include <functional>
 #include <vector>
 
-#include "attention/attention.h"
-#include "products/linear.h"
-#include "norms/norm.h"
+#include "runtime/thread_pool.h"
 
 namespace ODDSMITH_NAMESPACE {
 
-// Works on numbered tensors, all with the same rows. Tensor 0 is the caller's, and each call that
-// gives a result makes the next.
+struct Step;
+
+// What a call sees of one run: numbered tensors, all with the same rows.
+struct Frame {
+  ThreadPool& pool;
+  Index rows;
+  const Step* step;  // Null where the program needs no cache.
+  std::vector<float*> tensors;
+
+  float* operator[](Index tensor) const { return tensors[tensor]; }
+};
+
 class Program {
  public:
-  using Attend = std::function<void(const float* qkv, float* out)>;
+  using Call = std::function<void(const Frame&)>;
 
-  explicit Program(Index width) : tensors_{{0, width}} {}
+  Index tensors() const { return widths_.size(); }
+  Index width(Index tensor) const { return widths_[tensor]; }
+  Index new_tensor(Index width);
+  void append(Call call) { calls_.push_back(std::move(call)); }
 
-  Index tensors() const { return tensors_.size(); }
-  Index width(Index tensor) const { return tensors_[tensor].width; }
-  Index workspace_floats(Index rows) const { return end_ * round_up(rows, 16); }
-
-  Index norm(Index x, Norm norm);
-  void norm_heads(Index x, Index first, Index count, Norm norm);
-  Index linear(Index x, Matrix matrix, const float* bias, Activation activation);
-  void add_linear(Index total, Index x, Matrix matrix, const float* bias);
-  void add(Index total, Index x);
-  Index attention(Index qkv, Index width);
-
-  void run(ThreadPool& pool, float* x, Index rows, float* workspace, const Attend& attend) const;
+  // The caller gives some tensors their memory. Those that are null in the frame go into the workspace.
+  Index workspace_floats(const Frame& frame) const;
+  void run(Frame frame, float* workspace) const;
 
  private:
-  struct Tensor {
-    Index start, width;  // For each row of the workspace.
-  };
-  struct Frame;
+  Index floats_of(Index tensor, Index rows) const;
 
-  Index new_tensor(Index width);
-
-  std::vector<Tensor> tensors_;
-  Index end_ = 0;
-  std::vector<std::function<void(const Frame&)>> calls_;
+  std::vector<Index> widths_;
+  std::vector<Call> calls_;
 };
 
 }  // namespace ODDSMITH_NAMESPACE

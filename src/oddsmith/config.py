@@ -1,131 +1,120 @@
 """The options of an engine."""
 
-import dataclasses
 import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from oddsmith.base import checks as check
+from oddsmith.base import options
+from oddsmith.base.json_data import JsonObject
+from oddsmith.base.options import BOOLEAN, COUNT, NAME_OR_PATH, OBJECT, SIZE, Kind, integer, number, one_of, option
 from oddsmith.sampling_params import LOGPROBS_MODES
 
-_CHOICES = {
-    "backend": ("auto", "native", "torch"),
-    "model_impl": ("auto", "native", "transformers"),
-    "quantization": ("int8",),
-    "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "kv_cache_dtype": ("auto", "float32", "float16"),
-}
+NameOrPath = str | os.PathLike[str]
 _log = logging.getLogger("oddsmith")
 
 
-def _no_effect(reason: str) -> Any:
-    return dataclasses.field(default=None, repr=False, metadata={"no_effect": reason})
+def _float_type(*choices: str) -> Kind:
+    """Takes PyTorch's types and their other names too."""
+
+    def checked(name: str, value: object) -> str:
+        spelled = str(value).removeprefix("torch.")
+        return check.one_of(name, {"float": "float32", "half": "float16"}.get(spelled, spelled), choices)
+
+    return Kind(str, checked)
+
+
+def _device(name: str, value: object) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(value)):
+        check.refuse(name, value, "auto, cpu, mps, cuda or cuda:N")
+    return str(value)
+
+
+def _no_effect(plain_type: type, reason: str) -> Any:
+    return option(None, Kind(plain_type, lambda name, value: value), reason, no_effect=True, changes_results=False)
 
 
 @dataclass
-class EngineArgs:
-    """What `LLM` and `LLMEngine` take. docs/engine.md explains each field."""
+class EngineArgs(options.Options):
+    """What `LLM` and `LLMEngine` take. None leaves an option at its default."""
 
-    model: str | os.PathLike[str]
-    _: dataclasses.KW_ONLY
-    revision: str | None = None
-    tokenizer: str | os.PathLike[str] | None = None
-    download_dir: str | os.PathLike[str] | None = None
-    hf_overrides: dict[str, Any] | None = None
-    chat_template: str | os.PathLike[str] | None = None
-    generation_config: str | os.PathLike[str] = "auto"
-    override_generation_config: dict[str, Any] | None = None
+    model: NameOrPath
+    _: KW_ONLY
+    revision: str | None = option(None, NAME_OR_PATH, "A branch, tag or commit of the model.")
+    tokenizer: NameOrPath | None = option(None, NAME_OR_PATH, "Another model's tokenizer.")
+    download_dir: NameOrPath | None = option(None, NAME_OR_PATH, "Where downloads go.", changes_results=False)
+    hf_overrides: JsonObject | None = option(None, OBJECT, "Replaces keys of config.json.")
+    chat_template: NameOrPath | None = option(None, NAME_OR_PATH, "A Jinja template, or a file that holds one.")
+    generation_config: NameOrPath = option(
+        "auto", NAME_OR_PATH, "auto for the model's sampling defaults, vllm for neutral ones, or a folder."
+    )
+    override_generation_config: JsonObject | None = option(None, OBJECT, "Sampling defaults, merged over those.")
 
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 512
-    enable_prefix_caching: bool = True
-    kv_cache_memory_bytes: int | None = None
-    num_threads: int | None = None
-    num_speculative_tokens: int = 7
+    max_model_len: int | None = option(None, COUNT, "The most tokens of prompt and output together.")
+    max_num_seqs: int = option(256, COUNT, "The most sequences in one step.", changes_results=False)
+    max_num_batched_tokens: int = option(512, COUNT, "The most tokens in one step.", changes_results=False)
+    enable_prefix_caching: bool = option(True, BOOLEAN, "Reuse what earlier prompts computed.", changes_results=False)
+    kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of the KV cache.", changes_results=False)
+    num_threads: int | None = option(None, integer(1, 1024), "By default, every usable core.", changes_results=False)
+    num_speculative_tokens: int = option(
+        7, integer(0, 64), "The most draft tokens for speculative decoding; 0 turns it off.", changes_results=False
+    )
 
-    seed: int | None = None
-    logprobs_mode: str = "raw_logprobs"
-    logits_processors: Sequence[type | str] | None = None
-    max_logprobs: int = 20
-    max_beam_width: int = 256
-    max_result_bytes: int = 1 << 30
-    max_grammar_bytes: int = 256 << 10
+    seed: int | None = option(
+        None, options.SEED, "Makes a run repeatable: requests without a seed get theirs from this one."
+    )
+    logprobs_mode: str = option("raw_logprobs", one_of(*LOGPROBS_MODES), f"One of {', '.join(LOGPROBS_MODES)}.")
+    logits_processors: Sequence[type | str] | None = option(
+        None, Kind(list[str], check.items), "Logits-processor plugins, each as module:Class."
+    )
+    max_logprobs: int = option(20, integer(-1), "The most alternatives that a request may ask for; -1 for no limit.")
+    max_beam_width: int = option(256, COUNT, "The widest beam search.")
+    max_result_bytes: int = option(1 << 30, SIZE, "The largest result that one call may ask for.")
+    max_grammar_bytes: int = option(256 << 10, SIZE, "The largest schema, regex or grammar.")
 
-    backend: str = "auto"
-    device: str | None = None
-    dtype: Any = "auto"
-    gpu_memory_utilization: float | None = None
-    model_impl: str = "auto"
-    trust_remote_code: bool = False
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
+    backend: str = option("auto", one_of("auto", "native", "torch"), "native, torch or auto.")
+    device: str | None = option(None, Kind(str, _device), "cpu, cuda, mps, or auto for a GPU if there is one.")
+    dtype: object = option(
+        "auto",
+        _float_type("auto", "float32", "bfloat16", "float16"),
+        "float32, bfloat16 or float16, for the torch backend.",
+    )
+    gpu_memory_utilization: float | None = option(
+        None, number(0, 1, above=True), "The share of a CUDA device for weights and cache.", changes_results=False
+    )
+    model_impl: str = option("auto", one_of("auto", "native", "transformers"), "native, transformers or auto.")
+    trust_remote_code: bool = option(False, BOOLEAN, "Let Transformers run the code that comes with a model.")
+    quantization: str | None = option(None, one_of("int8"), "int8 halves the weights, at a small cost in accuracy.")
+    kv_cache_dtype: str = option("auto", _float_type("auto", "float32", "float16"), "float16 halves the cache.")
 
-    # vLLM's options that mean nothing here, taken so that its scripts run.
-    enforce_eager: bool | None = _no_effect("no graphs are captured")
-    swap_space: float | None = _no_effect("a preempted sequence is recomputed")
-    cpu_offload_gb: float | None = _no_effect("the whole model lies on one device")
-    tensor_parallel_size: int | None = _no_effect("the model runs in one process, on num_threads threads")
-    pipeline_parallel_size: int | None = _no_effect("the model runs in one process, on num_threads threads")
-    block_size: int | None = _no_effect("the kernels fix the block size")
-    enable_chunked_prefill: bool | None = _no_effect("prompts are always cut to the token budget")
-    disable_log_stats: bool | None = _no_effect("no statistics are logged")
-    tokenizer_mode: str | None = _no_effect("the tokenizer is always the model's tokenizer.json")
+    enforce_eager: bool | None = _no_effect(bool, "no graphs are captured")
+    swap_space: float | None = _no_effect(float, "a preempted sequence is recomputed")
+    cpu_offload_gb: float | None = _no_effect(float, "the whole model lies on one device")
+    tensor_parallel_size: int | None = _no_effect(int, "the model runs in one process, on num_threads threads")
+    pipeline_parallel_size: int | None = _no_effect(int, "the model runs in one process, on num_threads threads")
+    block_size: int | None = _no_effect(int, "the kernels fix the block size")
+    enable_chunked_prefill: bool | None = _no_effect(bool, "prompts are always cut to the token budget")
+    disable_log_stats: bool | None = _no_effect(bool, "no statistics are logged")
+    tokenizer_mode: str | None = _no_effect(str, "the tokenizer is always the model's tokenizer.json")
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if "no_effect" in field.metadata:
-                if value is not None:
-                    _log.warning("%s has no effect: %s.", field.name, field.metadata["no_effect"])
-                setattr(self, field.name, None)  # A copy does not say it again.
-            elif value is None and field.name != "model":
-                setattr(self, field.name, field.default)
-            else:
-                setattr(self, field.name, _checked(field.name, value))
-
-    def _changed(self) -> dict[str, Any]:
-        """The options that are not at their defaults."""
-        defaults = {field.name: field.default for field in dataclasses.fields(self) if field.name != "model"}
-        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
+        self.model = str(NAME_OR_PATH.checked("model", self.model))
+        for name, declaration in options.declared(EngineArgs).items():
+            given = getattr(self, name) is not None
+            if given and declaration.no_effect:
+                _log.warning("%s has no effect: %s.", name, declaration.help)
+            if declaration.no_effect or not given:  # So a copy does not warn again.
+                setattr(self, name, declaration.default)
+        options.check_values(self)
 
 
 AsyncEngineArgs = EngineArgs
 
 
-def _checked(name: str, value: Any) -> Any:
-    match name:
-        case "model" | "revision" | "tokenizer" | "download_dir" | "chat_template" | "generation_config":
-            path = check.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
-            return path or check.refuse(name, value, "a string that is not empty")
-        case "hf_overrides" | "override_generation_config":
-            return check.mapping(name, value)
-        case "enable_prefix_caching" | "trust_remote_code":
-            return check.boolean(name, value)
-        case "logits_processors":
-            return check.items(name, value)
-        case "logprobs_mode":
-            return check.one_of(name, value, LOGPROBS_MODES)
-        case "backend" | "model_impl" | "quantization":
-            return check.one_of(name, value, _CHOICES[name])
-        case "dtype" | "kv_cache_dtype":
-            spelled = str(value).removeprefix("torch.")
-            return check.one_of(name, {"float": "float32", "half": "float16"}.get(spelled, spelled), _CHOICES[name])
-        case "device":
-            known = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(value))
-            return str(value) if known else check.refuse(name, value, "auto, cpu, mps, cuda or cuda:N")
-        case "gpu_memory_utilization":
-            return check.number(name, value, 0, 1, above=True)
-        case "seed":
-            return check.integer(name, value, -(2**63), 2**64 - 1)
-        case "max_logprobs":
-            return check.integer(name, value, -1)
-        case "num_speculative_tokens":
-            return check.integer(name, value, 0, 64)
-        case "num_threads":
-            return check.integer(name, value, 1, 1024)
-        case _:
-            return check.integer(name, value, 1, 2**63 - 1 if name.endswith("_bytes") else check.INT32_MAX)
+def check_option_names(where: str, given: JsonObject) -> None:
+    """For options that arrive in a dict, where a bare TypeError would not say which there are."""
+    for name in given:
+        check.one_of(where, name, options.declared(EngineArgs))

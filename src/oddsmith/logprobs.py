@@ -3,24 +3,20 @@
 import bisect
 import codecs
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, overload
+from typing import Self, overload
 
 import numpy as np
-import numpy.typing as npt
 
-from oddsmith.display import html
-from oddsmith.display.tokens import Token
-
-Floats = npt.NDArray[np.float32]
-Ints = npt.NDArray[np.int32]
+from oddsmith.base.arrays import Floats, Ints
+from oddsmith.base.drawable import Drawable
+from oddsmith.base.json_data import JsonObject, json_safe
 
 # A character has at most four bytes, so no more tokens than this can hold the start of one.
 CONTEXT_TOKENS = 3
-_ENTRIES_SHOWN, _POSITIONS_SHOWN, _ALTERNATIVES_DRAWN = 21, 4, 5
+_ENTRIES_SHOWN, _POSITIONS_SHOWN = 21, 4
 
 
 @dataclass
@@ -113,7 +109,7 @@ class _Position(Mapping[int, Logprob]):
         return f"{{{self._token}: {self[self._token]}, ... {len(self) - 1} more}}"
 
 
-class Logprobs(Sequence[Mapping[int, Logprob] | None]):
+class Logprobs(Sequence[Mapping[int, Logprob] | None], Drawable):
     """For each position, a mapping from token id to `Logprob`, or None where there is no score.
 
     `arrays` has the same numbers with no Python object for each.
@@ -148,19 +144,17 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
         # From the parts, because joining whole vocabularies would double their memory.
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
-            offsets = zip(self._parts, [0, *self._ends], strict=False)
-            parts = (
-                [part[max(0, start - at) : max(0, stop - at)] for part, at in offsets]
-                if step == 1
-                else [self.arrays[index]]
-            )
-            return type(self)(
-                list(filter(len, parts)) or parts[:1], self._token_bytes, self._tokens_before(start), self._are_logits
-            )
+            parts = self._parts_between(start, stop) if step == 1 else [self.arrays[index]]
+            return type(self)(parts, self._token_bytes, self._tokens_before(start), self._are_logits)
         position = range(len(self))[index]
         at = bisect.bisect_right(self._ends, position)
         part, row = self._parts[at], position - self._ends[at] + len(self._parts[at])
         return _Position(part, row, self._decoder(position)) if part.ranks[row] else None
+
+    def _parts_between(self, start: int, stop: int) -> list[LogprobArrays]:
+        offsets = zip(self._parts, [0, *self._ends], strict=False)
+        parts = [part[max(0, start - at) : max(0, stop - at)] for part, at in offsets]
+        return [part for part in parts if len(part)] or parts[:1]
 
     @cached_property
     def _tokens(self) -> list[int]:
@@ -189,10 +183,10 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
             return self.arrays == other.arrays
         return isinstance(other, list) and list(self) == other
 
-    def __add__(self, other: Sequence[Any]) -> list[Any]:
+    def __add__(self, other: Sequence[object]) -> list[object]:
         return [*self, *other]
 
-    def __radd__(self, other: Sequence[Any]) -> list[Any]:
+    def __radd__(self, other: Sequence[object]) -> list[object]:
         return [*other, *self]
 
     def __repr__(self) -> str:
@@ -202,35 +196,11 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None]):
         )
         shown = [f"{text!r} {value:.3f}" for text, value in zip(texts, arrays.chosen.tolist(), strict=True)]
         breadth = f"top {arrays.top_ids.shape[1]}" if arrays.full is None else f"all {arrays.full.shape[1]} tokens"
-        shown += ["..."] * (len(self) > len(shown))
+        if len(self) > len(shown):
+            shown.append("...")
         return f"<{len(self)} {'logits' if self._are_logits else 'logprobs'}, {breadth}: {', '.join(shown)}>"
 
-    def _drawn(self, most: int | None = None) -> list[Token]:
-        """Logits say nothing of probability, so they are left unshaded."""
-
-        def token(at: int, row: LogprobArrays) -> Token:
-            decode = self._decoder(at) if self._token_bytes else lambda id: f"[{id}]"
-            text = decode(int(row.token_ids[0])) or ""
-            if self._are_logits or not row.ranks[0]:
-                return Token(text, None)
-            ids, values = row.top_ids[0], row.top_values[0]
-            if row.full is not None:
-                ids = np.argpartition(-row.full[0], min(_ALTERNATIVES_DRAWN, row.full.shape[1] - 1))[
-                    :_ALTERNATIVES_DRAWN
-                ]
-                values = row.full[0, ids]
-            top = sorted(zip(values.tolist(), ids.tolist(), strict=True), reverse=True)
-            return Token(
-                text, float(row.chosen[0]), int(row.ranks[0]), [(decode(id) or "", value) for value, id in top]
-            )
-
-        rows = (part[row : row + 1] for part in self._parts for row in range(len(part)))
-        return list(itertools.starmap(token, itertools.islice(enumerate(rows), most)))
-
-    def _repr_html_(self) -> str:
-        return html.for_notebook([html.Passage(f"{len(self)} tokens", self._drawn(html.NOTEBOOK_TOKENS + 1))])
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Takes along the bytes of the tokens that appear, not the tokenizer."""
         arrays, token_bytes = self.arrays, self._token_bytes
         if token_bytes is not None:
@@ -272,12 +242,16 @@ class FlatLogprobs(Logprobs):
         return [entry.decoded_token for position in self._flat for entry in position.values()]
 
 
-def json_safe(value: float) -> float:
-    """JSON has no infinity. OpenAI writes -9999.0 for a token that cannot be drawn."""
-    return value if math.isfinite(value) else -9999.0
+def holds_logits(logprobs: Logprobs) -> bool:
+    return logprobs._are_logits
 
 
-def position_as_json(position: Mapping[int, Logprob] | None) -> dict[str, Any] | None:
+def token_decoder(logprobs: Logprobs, position: int) -> Callable[[int], str | None]:
+    """Gives the text that any token would have at a position, or None if the request was not detokenized."""
+    return logprobs._decoder(position)
+
+
+def position_as_json(position: Mapping[int, Logprob] | None) -> JsonObject | None:
     if position is None:
         return None
     return {str(token): {**vars(entry), "logprob": json_safe(entry.logprob)} for token, entry in position.items()}

@@ -1,13 +1,11 @@
 """What comes back. Names and meanings are vLLM's, with a few fields more."""
 
-import itertools
 import math
 import reprlib
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from oddsmith.display.html import NOTEBOOK_TOKENS, Passage, for_notebook
-from oddsmith.display.tokens import Token
+from oddsmith.base.drawable import Drawable
 from oddsmith.logprobs import FlatLogprobs, Logprob, LogprobArrays, Logprobs
 
 __all__ = [
@@ -30,40 +28,19 @@ _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxlist, _brief.maxother, _brief.maxlevel = 120, 6, 500, 2
 
 
-class _Shown:
+class _Shown(Drawable):
     """A result with a short `repr`, which draws itself in a notebook."""
 
     def __repr__(self) -> str:
         values = {name: value for name, value in vars(self).items() if value is not None and name != "metrics"}
         return f"{type(self).__name__}({', '.join(f'{name}={_brief.repr(value)}' for name, value in values.items())})"
 
-    def _passages(self) -> list[Passage]:
-        return []
-
-    def _repr_html_(self) -> str:
-        return for_notebook(self._passages())
-
 
 _Result = TypeVar("_Result", bound=_Shown)
 
 
-class Results(list[_Result]):
+class Results(list[_Result], Drawable):
     """A list that draws its items in a notebook."""
-
-    def _repr_html_(self) -> str:
-        passages = [passage for result in self[:10] for passage in result._passages()]
-        return for_notebook(
-            passages + [Passage(f"… and {len(self) - 10} more results", [])] * (len(self) > 10), most=41
-        )
-
-
-def _passage(logprobs: Logprobs | None, text: str, *about: object) -> Passage:
-    tokens = [Token(text, None)] if logprobs is None else logprobs._drawn(NOTEBOOK_TOKENS + 1)
-    return Passage(", ".join(str(part) for part in about if part), tokens)
-
-
-def _score(score: float | None) -> str:
-    return "" if score is None else f"score {score:.4f}"
 
 
 def perplexity_of(logprob: float, tokens: int) -> float:
@@ -90,9 +67,6 @@ class CompletionOutput(_Shown):
 
     def finished(self) -> bool:
         return self.finish_reason is not None
-
-    def _passages(self) -> list[Passage]:
-        return [_passage(self.logprobs, self.text, f"Output {self.index}", self.finish_reason, _score(self.score))]
 
 
 @dataclass
@@ -122,15 +96,10 @@ class RequestOutput(_Shown):
     """Why the request failed, if it did."""
     lora_request: None = None
 
-    def _passages(self) -> list[Passage]:
-        text = self.prompt or _brief.repr(self.prompt_token_ids)
-        prompt = _passage(self.prompt_logprobs, text, "Prompt", self.error)
-        return [prompt, *(passage for output in self.outputs if output.token_ids for passage in output._passages())]
-
 
 @dataclass(repr=False)
 class BeamSearchSequence(_Shown):
-    orig_prompt: Any
+    orig_prompt: object
     tokens: list[int]
     """The prompt's tokens, then the beam's."""
     logprobs: Logprobs | None
@@ -144,17 +113,11 @@ class BeamSearchSequence(_Shown):
     score: float | None
     lora_request: None = None
 
-    def _passages(self) -> list[Passage]:
-        return [_passage(self.logprobs, self.text, "Beam", self.finish_reason, _score(self.score))]
-
 
 @dataclass(repr=False)
 class BeamSearchOutput(_Shown):
     sequences: list[BeamSearchSequence]
     """Best first."""
-
-    def _passages(self) -> list[Passage]:
-        return [passage for sequence in self.sequences for passage in sequence._passages()]
 
 
 @dataclass(repr=False)
@@ -167,19 +130,10 @@ class PerplexityOutput(_Shown):
 
     def __post_init__(self) -> None:
         self._scores: list[Logprobs] = []
-        """For each window, to draw from."""
 
     @property
     def perplexity(self) -> float:
         return perplexity_of(self.logprob, len(self.token_ids))
-
-    def _tokens(self, most: int | None = None) -> list[Token]:
-        return list(itertools.islice((token for scores in self._scores for token in scores._drawn(most)), most))
-
-    def _passages(self) -> list[Passage]:
-        return [
-            Passage(f"Perplexity {self.perplexity:.4g}, logprob {self.logprob:.4g}", self._tokens(NOTEBOOK_TOKENS + 1))
-        ]
 
     def __repr__(self) -> str:
         tokens = len(self.token_ids)
@@ -197,6 +151,11 @@ class LoglikelihoodOutput(PerplexityOutput):
         return (
             f"LoglikelihoodOutput(logprob={self.logprob:.6g}, is_greedy={self.is_greedy}, {len(self.token_ids)} tokens)"
         )
+
+
+def window_scores(result: PerplexityOutput) -> list[Logprobs]:
+    """The scores behind a result, with their ranks and alternatives. Scoring fills the list, and views read it."""
+    return result._scores
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from oddsmith.base import checks as check
-from oddsmith.logprobs import Floats
+from oddsmith.base.arrays import Floats
 from oddsmith.sampling_params import LogitsProcessor, SamplingParams
 
 # Matches are followed no further back than this, which bounds the work on a text that loops.

@@ -4,12 +4,16 @@ import copy
 import dataclasses
 import enum
 import inspect
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from oddsmith.base import checks as check
+from oddsmith.base import options
 from oddsmith.base.constraints import GuidedDecodingParams, StructuredOutputsParams
+from oddsmith.base.json_data import JsonObject
+from oddsmith.base.options import BOOLEAN, Kind, integer, number, option
 from oddsmith.errors import InvalidRequestError, first_line
 
 __all__ = [
@@ -39,68 +43,161 @@ class RequestOutputKind(enum.Enum):
     """One output, at the end."""
 
 
-class _Default(int):
-    """A number that the caller did not choose."""
+class _DefaultLength(int):
+    """A `max_tokens` that the caller did not choose."""
+
+
+def takes_prompt(processor: LogitsProcessor) -> bool:
+    """Whether a logits processor is the kind with three arguments."""
+    try:
+        signature = inspect.signature(processor) if callable(processor) else inspect.Signature()
+    except ValueError:  # A built-in need not have one.
+        signature = inspect.Signature()
+    for count in (2, 3):
+        try:
+            signature.bind(*range(count))
+        except TypeError:
+            continue
+        return count == 3
+    check.refuse(
+        "logits_processors", processor, "callables of (output_ids, logits) or (prompt_ids, output_ids, logits)"
+    )
+
+
+def _processors(name: str, value: object) -> list[LogitsProcessor]:
+    processors = check.items(name, value)
+    for processor in processors:
+        takes_prompt(processor)
+    return processors
+
+
+def _logprob_count(name: str, value: object) -> int | None:
+    count = value.tolist() if hasattr(value, "tolist") else value
+    if count is False:
+        return None
+    return 1 if count is True else check.integer(name, value, -1)
+
+
+def _logit_bias(name: str, value: object) -> dict[int, float]:
+    biases = check.mapping(name, value)
+    # JSON can only spell an id as a string.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
+    return dict(zip(check.token_ids(name, keys), (check.number(name, bias) for bias in biases.values()), strict=True))
+
+
+def _distinct_ids(name: str, value: object) -> list[int]:
+    return list(dict.fromkeys(check.token_ids(name, value)))
+
+
+def _some_ids(name: str, value: object) -> list[int]:
+    return _distinct_ids(name, value) or check.refuse(name, value, "a list of at least one token id")
+
+
+def _bad_words(name: str, value: object) -> list[str]:
+    words = check.phrases(name, value, most=1024, longest=128)
+    return [word.strip() or check.refuse(name, word, "words, not only whitespace") for word in words]
+
+
+def _constraint(name: str, value: object) -> StructuredOutputsParams:
+    if isinstance(value, Mapping):
+        try:
+            return StructuredOutputsParams(**value)
+        except TypeError as error:
+            raise InvalidRequestError(f"{name}: {first_line(error)}.", name) from None
+    if not isinstance(value, StructuredOutputsParams):
+        check.refuse(name, value, "a StructuredOutputsParams")
+    return dataclasses.replace(value)
+
+
+def _output_kind(name: str, value: object) -> RequestOutputKind:
+    return value if isinstance(value, RequestOutputKind) else RequestOutputKind(check.integer(name, value, 0, 2))
+
+
+def _stop_strings(name: str, value: object) -> list[str]:
+    return check.phrases(name, value, most=256, longest=1024)
+
+
+_SAMPLE_COUNT = integer(1, _MAX_SEQUENCES)
+_LOGPROB_COUNT = Kind(int, _logprob_count)
+_SOME_IDS = Kind(list[int], _some_ids)
 
 
 @dataclass
-class SamplingParams:
+class SamplingParams(options.Options):
     """How to continue a prompt, and which probabilities to report. docs/sampling.md explains each field."""
 
-    n: int = 1
+    n: int = option(1, _SAMPLE_COUNT, "How many outputs to return.")
     _: dataclasses.KW_ONLY
-    best_of: int | None = None
-    max_tokens: int | None = _Default(16)
-    min_tokens: int = 0
+    best_of: int | None = option(None, _SAMPLE_COUNT, "How many samples to draw, or the width of a beam search.")
+    max_tokens: int | None = option(_DefaultLength(16), integer(0), "The most tokens to generate.")
+    min_tokens: int = option(0, integer(0), "Do not stop before this many tokens.")
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
+    temperature: float = option(1.0, number(0), "Divides the logits. 0 always takes the most likely token.")
+    top_k: int = option(0, integer(-1), "Draw from the k most likely tokens.")
+    top_p: float = option(1.0, number(0, 1, above=True), "Draw from the fewest tokens that hold this much probability.")
+    min_p: float = option(0.0, number(0, 1), "Drop tokens less likely than this share of the best.")
+    seed: int | None = option(None, options.SEED, "The same seed gives the same output.")
 
-    use_beam_search: bool = False
-    length_penalty: float = 1.0
-    early_stopping: bool = False
+    use_beam_search: bool = option(False, BOOLEAN, "Search for the most likely outputs.")
+    # Any length to such a power fits a float64.
+    length_penalty: float = option(1.0, number(-32, 32), "Beams are ranked by logprob / length ** this.")
+    early_stopping: bool = option(False, BOOLEAN, "End a beam search once as many beams have finished as it is wide.")
 
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    logit_bias: Mapping[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
-    forced_token_ids: list[int] | None = None
-    structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None
-    logits_processors: list[LogitsProcessor] | None = None
-    extra_args: dict[str, Any] | None = None
+    presence_penalty: float = option(0.0, number(-2, 2), "Taken from the logit of each token already generated.")
+    frequency_penalty: float = option(0.0, number(-2, 2), "Taken from a token's logit each time it is generated.")
+    repetition_penalty: float = option(1.0, number(0, above=True), "Scales down tokens in the prompt or the output.")
+    no_repeat_ngram_size: int = option(0, integer(0), "No run of this many tokens appears twice.")
+    logit_bias: Mapping[int, float] | None = option(
+        None, Kind(dict[str, float], _logit_bias), "Added to the logits, by token id."
+    )
+    allowed_token_ids: list[int] | None = option(None, _SOME_IDS, "Only these tokens may be generated.")
+    bad_words: list[str] | None = option(None, Kind(list[str], _bad_words), "Words that must not appear.")
+    forced_token_ids: list[int] | None = option(
+        None, Kind(list[int], check.token_ids), "The output starts with these tokens."
+    )
+    structured_outputs: StructuredOutputsParams | None = option(
+        None, Kind(JsonObject, _constraint), "The fields of StructuredOutputsParams."
+    )
+    guided_decoding: StructuredOutputsParams | None = option(
+        None, Kind(None, _constraint), "The older name of structured_outputs."
+    )
+    logits_processors: list[LogitsProcessor] | None = option(
+        None, Kind(None, _processors), "Functions that change the logits."
+    )
+    extra_args: JsonObject | None = option(
+        None, options.OBJECT, "The arguments of logits-processor plugins.", over_http=False
+    )
 
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
+    stop: str | list[str] | None = option(None, Kind(str | list[str], _stop_strings), "Stop at any of these strings.")
+    stop_token_ids: list[int] | None = option(None, Kind(list[int], _distinct_ids), "Stop at any of these tokens.")
+    ignore_eos: bool = option(False, BOOLEAN, "Go on past the end-of-sequence token.")
+    include_stop_str_in_output: bool = option(False, BOOLEAN, "Keep the text that stopped the output.")
 
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    prompt_logprob_start: int | None = None
-    logprob_token_ids: list[int] | None = None
-    logprobs_mode: str | None = None
-    entropy: bool = False
-    flat_logprobs: bool = False
+    logprobs: int | None = option(
+        None, _LOGPROB_COUNT, "Report each token's logprob, and this many alternatives.", over_http=False
+    )
+    prompt_logprobs: int | None = option(
+        None, _LOGPROB_COUNT, "Report each prompt token's logprob, and this many alternatives."
+    )
+    prompt_logprob_start: int | None = option(None, integer(0), "Score only the prompt tokens after this position.")
+    logprob_token_ids: list[int] | None = option(None, _SOME_IDS, "Report these tokens in place of the most likely.")
+    logprobs_mode: str | None = option(None, options.one_of(*LOGPROBS_MODES), "Overrides the engine's logprobs_mode.")
+    entropy: bool = option(False, BOOLEAN, "Report each position's entropy.")
+    flat_logprobs: bool = option(False, Kind(None, check.boolean), "Return FlatLogprobs.")
 
-    detokenize: bool = True
-    skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = None
-    skip_reading_prefix_cache: bool | None = None
-    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    detokenize: bool = option(True, BOOLEAN, "Turn the tokens into text.", over_http=False)
+    skip_special_tokens: bool = option(True, BOOLEAN, "Leave special tokens out of the text.")
+    spaces_between_special_tokens: bool = option(True, BOOLEAN, "No space is ever put between special tokens.")
+    truncate_prompt_tokens: int | None = option(
+        None, Kind(int, check.truncation), "Keep only the last so many tokens of the prompt; -1 to fit the context."
+    )
+    skip_reading_prefix_cache: bool | None = option(None, BOOLEAN, "Compute the prompt afresh, and cache nothing.")
+    output_kind: RequestOutputKind = option(
+        RequestOutputKind.CUMULATIVE, Kind(None, _output_kind), "What each output of a stream holds."
+    )
 
     def __post_init__(self) -> None:
-        for name, convert in _CONVERTERS.items():
-            value = getattr(self, name)
-            if not isinstance(value, _Default) and (value is not None or name not in _OPTIONAL):
-                setattr(self, name, convert(name, value))
+        options.check_values(self)
         if self.seed == -1:
             self.seed = None
         if 0 < self.temperature < _MIN_TEMPERATURE:
@@ -168,31 +265,24 @@ class SamplingParams:
         """A copy, checked again, so that fields changed since construction are checked too."""
         return dataclasses.replace(self)
 
-    def _for_chat(self) -> Self:
-        """A beam search sends little until it ends, so an open-ended one is given a reply's length."""
-        open_ended = self.use_beam_search and isinstance(self.max_tokens, _Default | None)
-        return dataclasses.replace(self, max_tokens=max(_CHAT_BEAM_TOKENS, self.min_tokens)) if open_ended else self
-
-    def _changed(self) -> dict[str, Any]:
-        """The fields that are not at their defaults."""
-        return {name: value for name, value in vars(self).items() if value != getattr(_PLAIN, name, None)}
-
     def __repr__(self) -> str:
-        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self._changed().items())})"
+        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in options.changed(self).items())})"
 
     def __copy__(self) -> Self:
         return self.clone()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         # Processors are shared, since they may hold a model or a lock.
         return dataclasses.replace(self, extra_args=copy.deepcopy(self.extra_args, memo))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickles by cloudpickle, so that lambdas, closures and local classes reach another process."""
         import cloudpickle
 
-        pickled = {}
-        for name, value in vars(self).items():
+        fields, pickled = options.changed(self), {}
+        if not isinstance(self.max_tokens, _DefaultLength):  # A chosen 16 is not the default one.
+            fields["max_tokens"] = self.max_tokens
+        for name, value in fields.items():
             try:
                 pickled[name] = cloudpickle.dumps(value)
             except Exception as error:
@@ -203,9 +293,14 @@ class SamplingParams:
 
 
 def _unpickle(cls: type[SamplingParams], pickled: dict[str, bytes]) -> SamplingParams:
-    import pickle
-
     return cls(**{name: pickle.loads(value) for name, value in pickled.items()})
+
+
+def for_chat(params: SamplingParams) -> SamplingParams:
+    """A beam search sends little until it ends, so an open-ended one is given a reply's length."""
+    if params.use_beam_search and isinstance(params.max_tokens, _DefaultLength | None):
+        return dataclasses.replace(params, max_tokens=max(_CHAT_BEAM_TOKENS, params.min_tokens))
+    return params
 
 
 @dataclass
@@ -223,115 +318,10 @@ class BeamSearchParams:
     allowed_token_ids: list[int] | None = None
 
     def __post_init__(self) -> None:
-        self._as_sampling_params()
-
-    def _as_sampling_params(self) -> SamplingParams:
-        fields = dict(vars(self))
-        width = check.integer("beam_width", fields.pop("beam_width"), 1, _MAX_SEQUENCES)
-        return SamplingParams(n=width, use_beam_search=True, **fields)
+        as_sampling_params(self)
 
 
-def takes_prompt(processor: LogitsProcessor) -> bool:
-    """Whether a logits processor is the kind with three arguments."""
-    try:
-        signature = inspect.signature(processor) if callable(processor) else inspect.Signature()
-    except ValueError:  # A built-in need not have one.
-        signature = inspect.Signature()
-    for count in (2, 3):
-        try:
-            signature.bind(*range(count))
-        except TypeError:
-            continue
-        return count == 3
-    check.refuse(
-        "logits_processors", processor, "callables of (output_ids, logits) or (prompt_ids, output_ids, logits)"
-    )
-
-
-def _processors(name: str, value: object) -> list[LogitsProcessor]:
-    processors = check.items(name, value)
-    for processor in processors:
-        takes_prompt(processor)
-    return processors
-
-
-def _logprob_count(name: str, value: Any) -> int | None:
-    flag = value.tolist() if hasattr(value, "tolist") else value
-    return (1 if flag else None) if isinstance(flag, bool) else check.integer(name, value, -1)
-
-
-def _logit_bias(name: str, value: object) -> dict[int, float]:
-    biases = check.mapping(name, value)
-    # JSON can only spell an id as a string.
-    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
-    return dict(zip(check.token_ids(name, keys), (check.number(name, bias) for bias in biases.values()), strict=True))
-
-
-def _distinct_ids(name: str, value: object) -> list[int]:
-    return list(dict.fromkeys(check.token_ids(name, value)))
-
-
-def _some_ids(name: str, value: object) -> list[int]:
-    return _distinct_ids(name, value) or check.refuse(name, value, "a list of at least one token id")
-
-
-def _bad_words(name: str, value: object) -> list[str]:
-    words = check.phrases(name, value, most=1024, longest=128)
-    return [word.strip() or check.refuse(name, word, "words, not only whitespace") for word in words]
-
-
-def _constraint(name: str, value: object) -> StructuredOutputsParams:
-    if isinstance(value, Mapping):
-        try:
-            return StructuredOutputsParams(**value)
-        except TypeError as error:
-            raise InvalidRequestError(f"{name}: {first_line(error)}.", name) from None
-    if not isinstance(value, StructuredOutputsParams):
-        check.refuse(name, value, "a StructuredOutputsParams")
-    return dataclasses.replace(value)
-
-
-def _output_kind(name: str, value: object) -> RequestOutputKind:
-    return value if isinstance(value, RequestOutputKind) else RequestOutputKind(check.integer(name, value, 0, 2))
-
-
-def _bounded(convert: Callable[..., Any], *bounds: float, **options: bool) -> Callable[[str, object], Any]:
-    return lambda name, value: convert(name, value, *bounds, **options)
-
-
-_OPTIONAL = {field.name for field in dataclasses.fields(SamplingParams) if field.default is None} | {"max_tokens"}
-_CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
-    **{field.name: check.boolean for field in dataclasses.fields(SamplingParams) if field.type in (bool, bool | None)},
-    "n": _bounded(check.integer, 1, _MAX_SEQUENCES),
-    "best_of": _bounded(check.integer, 1, _MAX_SEQUENCES),
-    "max_tokens": _bounded(check.integer, 0),
-    "min_tokens": _bounded(check.integer, 0),
-    "temperature": _bounded(check.number, 0),
-    "top_k": _bounded(check.integer, -1),
-    "top_p": _bounded(check.number, 0, 1, above=True),
-    "min_p": _bounded(check.number, 0, 1),
-    "seed": _bounded(check.integer, -(2**63), 2**64 - 1),
-    "length_penalty": _bounded(check.number, -32, 32),  # Any length to such a power fits a float64.
-    "presence_penalty": _bounded(check.number, -2, 2),
-    "frequency_penalty": _bounded(check.number, -2, 2),
-    "repetition_penalty": _bounded(check.number, 0, above=True),
-    "no_repeat_ngram_size": _bounded(check.integer, 0),
-    "logit_bias": _logit_bias,
-    "allowed_token_ids": _some_ids,
-    "bad_words": _bad_words,
-    "forced_token_ids": check.token_ids,
-    "structured_outputs": _constraint,
-    "guided_decoding": _constraint,
-    "logits_processors": _processors,
-    "extra_args": check.mapping,
-    "stop": _bounded(check.phrases, 256, 1024),
-    "stop_token_ids": _distinct_ids,
-    "logprobs": _logprob_count,
-    "prompt_logprobs": _logprob_count,
-    "prompt_logprob_start": _bounded(check.integer, 0),
-    "logprob_token_ids": _some_ids,
-    "logprobs_mode": lambda name, value: check.one_of(name, value, LOGPROBS_MODES),
-    "truncate_prompt_tokens": check.truncation,
-    "output_kind": _output_kind,
-}
-_PLAIN = SamplingParams()
+def as_sampling_params(params: BeamSearchParams) -> SamplingParams:
+    fields = dict(vars(params))
+    width = check.integer("beam_width", fields.pop("beam_width"), 1, _MAX_SEQUENCES)
+    return SamplingParams(n=width, use_beam_search=True, **fields)

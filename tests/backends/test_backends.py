@@ -56,7 +56,7 @@ def test_beams(engine, oracle):
 
 
 def test_a_crowd_under_preemption(engine, llm):
-    args = engine.llm_engine._setup.args
+    args = engine._engine.config.args
     small = with_blocks(engine, 9, backend=args.backend, model_impl=args.model_impl)
     prompts, params = (
         [ids(5 + 7 * i, i % 3) for i in range(8)],
@@ -84,7 +84,7 @@ def test_a_real_model_on_torch():
 
 def test_auto_says_what_it_took(tiny, caplog):
     with caplog.at_level(logging.WARNING, "oddsmith"):
-        on_gpu = LLM(tiny, device="auto").llm_engine._setup.args.backend == "torch"
+        on_gpu = LLM(tiny, device="auto")._engine.config.backend.name == "torch"
     assert on_gpu == (torch.cuda.is_available() or torch.backends.mps.is_available())
     assert ("GPU" if on_gpu else "CPU") in caplog.text
 

@@ -16,7 +16,7 @@ from openai.types.chat import ChatCompletion
 from serving import HELLO, strict_json, wait_for
 
 from oddsmith import InvalidRequestError
-from oddsmith.data import read_provenance, table_job, worker
+from oddsmith.data import blocks, read_provenance, table_job
 
 CLEAN = 'id,prompt\n007,"The cat, é"\n8,"Two\nlines"\n'
 
@@ -149,7 +149,7 @@ def test_labels(oracle, tiny, tmp_path):
 
 
 def test_whole_vocabularies_come_in_bounded_blocks(llm, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "_BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 50_000)
     monkeypatch.setattr(table_job, "_ROW_GROUP_BYTES", 1)
     (tmp_path / "in.txt").write_text("The cat\n" * 10)
     rows = run_job(tiny, tmp_path / "in.txt", sampling={"logprobs": -1, "ignore_eos": True})

@@ -119,7 +119,7 @@ def test_a_matcher_that_fails_later_is_an_error_not_a_stop(llm):
 
 
 def test_compiled_grammars_are_cached(llm):
-    compiled = llm.llm_engine._admission._grammars._compile
+    compiled = llm._engine.frontend._compiler.grammars._compile
     before = compiled.cache_info().misses
     llm.generate(
         ["a", "b", "c"], SamplingParams(structured_outputs=StructuredOutputsParams(regex="cached")), use_tqdm=False

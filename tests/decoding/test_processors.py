@@ -7,6 +7,7 @@ from helpers import essence, first, run
 from tiny_models import TOKENS
 
 from oddsmith import LLM, InvalidRequestError, SamplingParams
+from oddsmith.frontend.frontend import Ask
 
 
 class OnlyToken:
@@ -76,8 +77,9 @@ def test_plugins(llm, tiny, source, caplog):
 
 
 def test_requests_that_use_no_control_run_no_rule(llm):
-    rules = llm.llm_engine._admission.admit("The", SamplingParams()).rules
-    assert len(rules) == 1  # The ban on this model's ids that have no token.
+    frontend = llm._engine.frontend
+    (controls,) = frontend._compiler.compile(frontend.admit([Ask("The", SamplingParams())]))
+    assert len([*controls.rules, *controls.processors]) == 1  # The ban on this model's ids that have no token.
 
 
 @pytest.mark.parametrize("breakers", [[], [6]])

@@ -28,7 +28,7 @@ async def collect(engine, prompt, request_id=None, on_output=lambda count: None,
 
 
 def kill(engine):
-    engine._supervisor._child.process.kill()
+    engine._engine.supervisor._child.process.kill()
 
 
 @pytest.mark.parametrize("kind", RequestOutputKind)
@@ -83,9 +83,9 @@ def test_after_a_crash_streams_go_on_with_the_very_same_tokens(engine, llm):
         streams = [collect(engine, ids(9), on_output=crash if not kind else bool, **options, **kind) for kind in kinds]
         return await asyncio.gather(*streams, collect(engine, "The", max_tokens=30, extra_args={"fault": "impure"}))
 
-    before = engine._supervisor.restarts
+    before = engine._engine.supervisor.restarts
     *results, impure = asyncio.run(main())
-    assert engine._supervisor.restarts == before + 1
+    assert engine._engine.supervisor.restarts == before + 1
     for kind, deltas in zip(kinds, results, strict=True):
         assert_joins_to(deltas, run(llm, ids(9), seed=deltas[0].seed, **common, **kind))
     assert "did not repeat its tokens" in impure[-1].error
@@ -113,9 +113,9 @@ def test_an_engine_that_cannot_restart_says_so_and_recovers(tiny, tmp_path):
     with pytest.raises(EngineDeadError, match=r"could not be restarted.*missing"):
         asyncio.run(collect(engine, "The"))
     (tmp_path / "aside").rename(weights)
-    wait_for(lambda: engine._supervisor.healthy)
+    wait_for(lambda: engine._engine.supervisor.healthy)
     assert asyncio.run(collect(engine, "The"))[-1].finished
     engine.shutdown()
-    assert engine._supervisor._child.process.poll() is not None
+    assert engine._engine.supervisor._child.process.poll() is not None
     with pytest.raises(EngineDeadError, match="shut down"):
         asyncio.run(collect(engine, "The"))

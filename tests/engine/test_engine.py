@@ -21,7 +21,7 @@ def work(monkeypatch):
 
     def counting(name, method):
         def count(self, rows, *others):
-            counts[name] += len(rows)
+            counts[name] += len(rows.token_ids if name == "hidden_states" else rows)
             return method(self, rows, *others)
 
         return count

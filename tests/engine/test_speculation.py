@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_joins_to, drain, essence, forcing, ids, run, stream, with_blocks
 
 from oddsmith import LLM, SamplingParams
-from oddsmith.engine.proposers import Drafter
+from oddsmith.engine.proposers import NgramProposer
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,9 @@ def test_repeats_and_forced_tokens_save_steps(llm, plain, prompt, fields):
 def test_any_guesses_give_the_same_bits(llm, plain, seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(
-        Drafter, "draft", lambda self, tokens, most: rng.choices([70, 70, 70, 71], k=rng.randint(0, most))
+        NgramProposer,
+        "propose",
+        lambda self, sample, draft, most: rng.choices([70, 70, 70, 71], k=rng.randint(0, most)),
     )
     engine = with_blocks(llm, rng.choice([6, 9, 40]), max_num_batched_tokens=rng.choice([5, 64])).llm_engine
     requests = {}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tqdm import tqdm
 
@@ -11,14 +10,15 @@ from oddsmith.analysis.compare_remote import Remote
 from oddsmith.analysis.compare_sides import Local, different_vocabularies
 from oddsmith.analysis.compare_tally import Tally
 from oddsmith.base import checks as check
-from oddsmith.config import EngineArgs
+from oddsmith.base.json_data import JsonObject
+from oddsmith.config import check_option_names
 from oddsmith.errors import InvalidRequestError
 from oddsmith.text.tokenizer import Tokenizer
 
 _WINDOW = 2048
 _PIECE_CHARACTERS, _OVERLAP = 1 << 16, 64
 _BOUNDS = ["mean_kl", "max_kl", "max_logprob_diff_any_token"]
-Named = tuple[str, dict[str, Any]]
+Named = tuple[str, JsonObject]
 
 
 def is_url(name: str) -> bool:
@@ -42,18 +42,17 @@ def _tokens(tokenizer: Tokenizer, parts: Iterable[str]) -> Iterator[int]:
     before = ""
     for piece in _pieces(parts):
         known, ids = (tokenizer.encode(text, add_special_tokens=False) for text in (before, before + piece))
-        yield from (
-            ids[len(known) :] if ids[: len(known)] == known else tokenizer.encode(piece, add_special_tokens=False)
-        )
+        if ids[: len(known)] == known:
+            yield from ids[len(known) :]
+        else:
+            yield from tokenizer.encode(piece, add_special_tokens=False)
         before = piece[-_OVERLAP:]
 
 
 def _open(a: Named, b: Named) -> tuple[Local, list[Local | Remote]]:
     for name, options in (a, b):
-        for key in () if is_url(name) else options:
-            check.one_of(
-                "A model's option", key, [field for field in EngineArgs.__dataclass_fields__ if field != "model"]
-            )
+        if not is_url(name):
+            check_option_names("A model's option", options)
     local = [None if is_url(name) else Local(name, options) for name, options in (a, b)]
     if not (first := local[0] or local[1]):
         raise InvalidRequestError("At most one side may be a URL: the other supplies the tokens.")
@@ -66,7 +65,7 @@ def _open(a: Named, b: Named) -> tuple[Local, list[Local | Remote]]:
     return first, [side or Remote(*named, first) for side, named in zip(local, (a, b), strict=True)]
 
 
-def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: int) -> dict[str, Any]:
+def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: int) -> JsonObject:
     """Each side is a name and its options. The text comes in parts, and `length` is that of a window."""
     local, sides = _open(a, b)
     longest = min(side.context_length for side in sides)
@@ -75,7 +74,7 @@ def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: 
     with tqdm(unit="token", disable=None, leave=False) as bar:
         for window in scoring.windows_along(local.tokenizer, _tokens(local.tokenizer, text), length, length - 1):
             scored = window.token_ids[window.context_length :]
-            rows: list[Any] = [side.rows(window) for side in sides]
+            rows = [side.rows(window) for side in sides]
             for token, one, other in zip(scored, *rows, strict=True):
                 tally.add(token, one, other)
                 bar.update()

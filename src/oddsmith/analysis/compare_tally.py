@@ -4,12 +4,12 @@ import heapq
 import math
 from collections import deque
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 
 from oddsmith.analysis.compare_sides import Listed
-from oddsmith.logprobs import Floats
+from oddsmith.base.arrays import Doubles, Floats
+from oddsmith.base.json_data import JsonObject
 from oddsmith.outputs import perplexity_of
 from oddsmith.text.tokenizer import Tokenizer
 
@@ -33,17 +33,21 @@ class Stretch:
         return self
 
 
-def _on_common_tokens(a: Floats | Listed, b: Floats | Listed) -> tuple[Any, Any]:
+def _on_common_tokens(a: Floats | Listed, b: Floats | Listed) -> tuple[Doubles, Doubles]:
     """Both sides' logprobs in float64. Where a side lists only some tokens, the last entry is all the others."""
     listed = next((list(side) for side in (a, b) if isinstance(side, dict)), None)
-    if listed is None:  # Output layers may be padded to different sizes.
-        return tuple(np.asarray(side, np.float64)[: min(len(a), len(b))] for side in (a, b))  # type: ignore[return-value]
-    p, q = (np.array([side[token] for token in listed], np.float64) for side in (a, b))
-    return tuple(np.append(side, math.log(max(_LEAST_REST, 1 - np.exp(side).sum()))) for side in (p, q))  # type: ignore[return-value]
+
+    def common(side: Floats | Listed) -> Doubles:
+        if listed is None:  # Output layers may be padded to different sizes.
+            return np.asarray(side, np.float64)[: min(len(a), len(b))]
+        logprobs = np.array([side[token] for token in listed], np.float64)
+        return np.append(logprobs, math.log(max(_LEAST_REST, 1 - np.exp(logprobs).sum())))
+
+    return common(a), common(b)
 
 
-def _divergence(p: Any, q: Any) -> float:
-    """Each side is normalised again, or float32's rounding would drown a small divergence."""
+def kl_divergence(p: Doubles, q: Doubles) -> float:
+    """Of two rows of logprobs. Each is normalised again, or float32's rounding would drown a small divergence."""
     weights, total = np.exp(p), np.exp(q).sum()
     return max(0.0, float((weights * (p - q)).sum() / weights.sum() + math.log(total / weights.sum())))
 
@@ -58,16 +62,19 @@ class Tally:
         self._whole, self._stretches, self._stretch_length = Stretch(0), list[Stretch](), 1
         self._agreements, self._totals = 0, np.zeros(2)
         self._text_gap = self._any_gap = 0.0
-        self._worst: list[tuple[float, int, dict[str, Any]]] = []
+        self._worst: list[tuple[float, int, JsonObject]] = []
         self._recent = deque[int](maxlen=_CONTEXT_TOKENS)
 
     def add(self, token: int, a: Floats | Listed, b: Floats | Listed) -> None:
         p, q = _on_common_tokens(a, b)
-        kl, position, own = _divergence(p, q), self._whole.tokens, (float(a[token]), float(b[token]))
-        is_listed = isinstance(a, dict) or isinstance(b, dict)
-        self._any_gap = max(self._any_gap, float(np.abs(p - q)[: len(p) - is_listed].max()))
+        kl, position, own = kl_divergence(p, q), self._whole.tokens, (float(a[token]), float(b[token]))
+        gaps = np.abs(p - q)
+        if isinstance(a, dict) or isinstance(b, dict):  # The last entry is no token.
+            gaps = gaps[:-1]
+        self._any_gap = max(self._any_gap, float(gaps.max()))
         self._text_gap = max(self._text_gap, abs(own[0] - own[1]))
-        self._agreements += _best(a) == _best(b)
+        if _best(a) == _best(b):
+            self._agreements += 1
         self._totals += own
         self._note(Stretch(position, 1, kl, kl))
         if kl and self._most_worst and (len(self._worst) < self._most_worst or kl > self._worst[0][0]):
@@ -96,7 +103,7 @@ class Tally:
             self._stretch_length *= 2
         stretches.append(one)
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> JsonObject:
         count = self._whole.tokens
         return {
             "tokens": count,

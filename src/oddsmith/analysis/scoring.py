@@ -3,12 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
 from oddsmith.base.sequences import shared_length
 from oddsmith.errors import GenerationError, InvalidRequestError
-from oddsmith.outputs import LoglikelihoodOutput, Logprobs, PerplexityOutput, RequestOutput
+from oddsmith.frontend.chat import ChatPrompt
+from oddsmith.frontend.frontend import Ask
+from oddsmith.frontend.local import LocalEngine
+from oddsmith.outputs import LoglikelihoodOutput, Logprobs, PerplexityOutput, RequestOutput, window_scores
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.chat import message_text
 from oddsmith.text.tokenizer import Tokenizer
@@ -29,6 +33,9 @@ class Window(NamedTuple):
             logprobs_mode="raw_logprobs",
         )
 
+    def ask(self, cache_salt: str | None = None, priority: int = 0) -> Ask:
+        return Ask({"prompt_token_ids": self.token_ids, "cache_salt": cache_salt}, self.params, priority)
+
     def scores(self, output: RequestOutput) -> Logprobs:
         if output.error or output.prompt_logprobs is None:
             raise GenerationError(f"Scoring failed. {output.error}")
@@ -41,7 +48,7 @@ class Window(NamedTuple):
         result = LoglikelihoodOutput(
             math.fsum(logprobs), arrays.token_ids.tolist(), logprobs, bool((arrays.ranks == 1).all())
         )
-        result._scores.append(scores)
+        window_scores(result).append(scores)
         return result
 
 
@@ -93,18 +100,19 @@ def windows_along(tokenizer: Tokenizer, ids: Iterable[int], length: int, stride:
 
 
 def assistant_turns(
-    tokenizer: Tokenizer, render: Callable[..., str], messages: list[Any]
+    tokenizer: Tokenizer, render: Callable[..., ChatPrompt], messages: list[JsonObject]
 ) -> tuple[list[int], list[int]]:
     """A conversation's tokens, and the positions of those that the assistant wrote, its end of turn included."""
-    text = render(messages)
+    text = render(messages).text
     ids, positions = tokenizer.encode(text, add_special_tokens=False), set[int]()
     for index in (index for index, message in enumerate(messages) if index and message["role"] == "assistant"):
-        before, through = render(messages[:index], add_generation_prompt=True), render(messages[: index + 1]).rstrip()
+        before = render(messages[:index], add_generation_prompt=True).text
+        through = render(messages[: index + 1]).text.rstrip()
         # Some templates add to the last turn, such as empty reasoning. What follows its words is still the same.
         words = message_text(messages[index]).strip()
-        turn = (
-            words + through.rpartition(words)[2] if words and not text.startswith(through) else through[len(before) :]
-        )
+        turn = through[len(before) :]
+        if words and not text.startswith(through):
+            turn = words + through.rpartition(words)[2]
         if not text.startswith(before) or (start := text.find(turn, len(before))) < 0:
             raise InvalidRequestError(
                 f"The chat template rewrites message {index} later on. Score it as a context and a continuation.",
@@ -120,5 +128,13 @@ def assistant_turns(
 def join_windows(parts: list[LoglikelihoodOutput]) -> PerplexityOutput:
     logprobs = [logprob for part in parts for logprob in part.token_logprobs]
     whole = PerplexityOutput(math.fsum(logprobs), [token for part in parts for token in part.token_ids], logprobs)
-    whole._scores += (scores for part in parts for scores in part._scores)
+    window_scores(whole).extend(scores for part in parts for scores in window_scores(part))
     return whole
+
+
+def score_text(engine: LocalEngine, text: str, top: int) -> PerplexityOutput:
+    """With so many alternatives for each token."""
+    length = engine.config.max_model_len
+    windows = [window._replace(top=top) for window in rolling_windows(engine.tokenizer, text, length, length - 1)]
+    outputs = dict(engine.run(engine.admit_final([window.ask() for window in windows])))
+    return join_windows([window.read(outputs[index]) for index, window in enumerate(windows)])

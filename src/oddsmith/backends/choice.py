@@ -1,17 +1,69 @@
-"""Settles which backend and device an engine's options call for."""
+"""Settles which backend and device an engine's options call for, and what a model will cost there."""
 
 import importlib.util
-import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from oddsmith.backends.interface import Ops
-from oddsmith.backends.native.backend import NativeOps
-from oddsmith.backends.native.kernels import Kernels
+from oddsmith.backends.interface import BLOCK_SIZE, Backend, CacheLayout
+from oddsmith.backends.native.backend import NativeBackend
+from oddsmith.backends.native.executor import page_items
+from oddsmith.backends.native.kernels import Kernels, chosen_isa
 from oddsmith.base.checks import refuse
+from oddsmith.base.machine import available_memory, usable_cores
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 
 _GPU_SHARE = 0.85
-_log = logging.getLogger("oddsmith")
+_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int
+    isa: str
+    memory: int
+    """What is available on the host."""
+    gpus: Mapping[str, int]
+    """Each that PyTorch can use, best first, with its memory."""
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    name: str
+    device: str
+    dtype: str
+    cache_dtype: str
+    quantization: str | None
+    num_threads: int
+    isa: str
+    memory: int
+    """What the weights and the cache may take together."""
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
+    def arithmetic(self) -> str:
+        """Results can repeat only where this is the same."""
+        if self.name == "torch":
+            return f"torch-{self.device.partition(':')[0]}-{self.dtype}"
+        halves = "kv16" if self.cache_dtype == "float16" else None
+        return "-".join(filter(None, [self.isa, self.quantization, halves]))
+
+    def weight_bytes(self, count: int, stored_bytes: int) -> int:
+        """What so many weights take once they are loaded."""
+        if self.name == "torch":
+            return count * _ITEM_BYTES[self.dtype]
+        return count * 17 // 16 if self.quantization else stored_bytes
+
+    def block_bytes(self, layout: CacheLayout) -> int:
+        """What one block's keys, values and hidden states take."""
+        if self.name == "torch":
+            items = sum(2 * BLOCK_SIZE * pages.kv_heads * pages.head_dim for pages in layout.layers)
+        else:
+            items = sum(map(page_items, layout.layers))
+        return items * _ITEM_BYTES[self.cache_dtype] + BLOCK_SIZE * layout.hidden_size * _ITEM_BYTES[self.dtype]
 
 
 def require_torch_extra(needed_by: str, module: str = "torch") -> None:
@@ -19,46 +71,78 @@ def require_torch_extra(needed_by: str, module: str = "torch") -> None:
         raise ModelLoadError(f'{needed_by} needs {module}. Install Oddsmith with its extra: pip install ".[torch]"')
 
 
-def _usable_devices() -> list[str]:
-    """Best first."""
-    if not importlib.util.find_spec("torch"):
-        return ["cpu"]
+def probe_hardware(args: EngineArgs, needs_torch: bool) -> Hardware:
+    """PyTorch takes seconds to import, so GPUs are looked for only where the options could lead to one."""
+    if args.backend == "torch":
+        require_torch_extra('backend="torch"')
+    elif args.device not in (None, "auto", "cpu"):
+        require_torch_extra(f"device={args.device!r}")
+    may_use_gpu = _wanted_device(args, needs_torch) != "cpu" and importlib.util.find_spec("torch")
+    return Hardware(usable_cores(), chosen_isa(), available_memory(), _gpus() if may_use_gpu else {})
+
+
+def _gpus() -> dict[str, int]:
     import torch
 
-    cuda = (
-        ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    )
-    return [*cuda, *["mps"] * torch.backends.mps.is_available(), "cpu"]
-
-
-def choose_ops(args: EngineArgs, kernels: Kernels) -> Ops:
-    """Writes what it settles into `args`, so that another engine made from them is the same."""
-    native_only = args.backend == "native" or args.quantization
-    if args.backend == "torch" or args.device not in (None, "auto", "cpu"):
-        require_torch_extra('backend="torch"' if args.backend == "torch" else f"device={args.device!r}")
-    if args.device == "auto" or (args.device is None and args.backend == "torch"):
-        args.device = "cpu" if native_only else _usable_devices()[0]
-        _log.warning("Running on the CPU." if args.device == "cpu" else f"Running on the GPU ({args.device}).")
-    if args.device not in (None, "cpu"):
-        if args.backend == "native":
-            refuse("device", args.device, 'cpu with backend="native"')
-        if args.device not in (usable := _usable_devices()):
-            refuse("device", args.device, f"one that PyTorch can use here: {', '.join(usable)}")
-        args.backend = "torch"
-    if args.gpu_memory_utilization is not None and not str(args.device).startswith("cuda"):
-        _log.warning("gpu_memory_utilization has no effect without CUDA: kv_cache_memory_bytes sizes the cache.")
-        args.gpu_memory_utilization = None
-
-    if args.backend != "torch":
-        if args.dtype not in ("auto", "float32"):
-            _log.warning("dtype has no effect on the native kernels: their arithmetic is float32.")
-        args.dtype = "auto"
-        return NativeOps(kernels, args.quantization, args.kv_cache_dtype)
-    if args.quantization:
-        refuse("quantization", args.quantization, "None with PyTorch; it is for the native kernels")
-    if str(args.device).startswith("cuda"):
+    gpus = {}
+    if torch.cuda.is_available():
         require_torch_extra("CUDA", "triton")
-    from oddsmith.backends.torch.backend import TorchOps
+        for name in ("cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
+            gpus[name] = torch.cuda.get_device_properties(name).total_memory
+    if torch.backends.mps.is_available():
+        gpus["mps"] = available_memory()  # It shares the host's.
+    return gpus
 
-    dtype, share = "float32" if args.dtype == "auto" else args.dtype, args.gpu_memory_utilization or _GPU_SHARE
-    return TorchOps(str(args.device), dtype, args.kv_cache_dtype, kernels.num_threads, share)
+
+def _wanted_device(args: EngineArgs, needs_torch: bool) -> str:
+    if args.device is None:
+        return "auto" if needs_torch or args.backend == "torch" else "cpu"
+    return args.device
+
+
+def _device(args: EngineArgs, needs_torch: bool, hardware: Hardware, notes: list[str]) -> str:
+    device = _wanted_device(args, needs_torch)
+    if device == "auto":
+        native_only = args.backend == "native" or args.quantization
+        device = "cpu" if native_only else next(iter(hardware.gpus), "cpu")
+        notes.append("Running on the CPU." if device == "cpu" else f"Running on the GPU ({device}).")
+    if device != "cpu" and args.backend == "native":
+        refuse("device", device, 'cpu with backend="native"')
+    if device != "cpu" and device not in hardware.gpus:
+        refuse("device", device, f"one that PyTorch can use here: {', '.join([*hardware.gpus, 'cpu'])}")
+    return device
+
+
+def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, notes: list[str]) -> BackendConfig:
+    """Adds to `notes` what the user should be told."""
+    device, memory = _device(args, needs_torch, hardware, notes), hardware.memory
+    if device.startswith("cuda"):
+        memory = int(hardware.gpus[device] * (args.gpu_memory_utilization or _GPU_SHARE))
+    elif args.gpu_memory_utilization is not None:
+        notes.append("gpu_memory_utilization has no effect without CUDA: kv_cache_memory_bytes sizes the cache.")
+
+    name = "torch" if needs_torch or args.backend == "torch" or device != "cpu" else "native"
+    dtype = "float32" if args.dtype == "auto" else str(args.dtype)
+    if name == "torch" and args.quantization:
+        refuse("quantization", args.quantization, "None with PyTorch; it is for the native kernels")
+    if name == "native" and dtype != "float32":
+        notes.append("dtype has no effect on the native kernels: their arithmetic is float32.")
+        dtype = "float32"
+    return BackendConfig(
+        name=name,
+        device=device,
+        dtype=dtype,
+        cache_dtype=dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype,
+        quantization=args.quantization,
+        num_threads=args.num_threads or hardware.cores,
+        isa=hardware.isa,
+        memory=memory,
+    )
+
+
+def create_backend(config: BackendConfig) -> Backend:
+    if config.name == "native":
+        return NativeBackend(Kernels(config.num_threads, config.isa), config.quantization, config.cache_dtype)
+    from oddsmith.backends.torch.backend import TorchBackend
+
+    return TorchBackend(config.device, config.dtype, config.cache_dtype, config.num_threads)

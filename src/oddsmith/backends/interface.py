@@ -1,25 +1,22 @@
-"""What a backend supplies. Its tensors, weights, caches and plans are opaque to everything else."""
+"""What a backend supplies: the ops that models are written in, and the executor that runs them over a cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-import numpy.typing as npt
+from oddsmith.backends.sampler import Logits, Sampler
+from oddsmith.backends.weights import Weight
+from oddsmith.base.arrays import Floats
 
-from oddsmith.logprobs import Floats
+BLOCK_SIZE = 16
+"""The positions in one block of the cache."""
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
-Tensor = Any
-"""A row for each token. It has NumPy's arithmetic operators, and can be indexed by an array of rows."""
-BFLOAT16 = np.dtype(np.uint16)
-"""NumPy has no such type, so weights of it travel as their bits. (ml_dtypes takes a second to import.)"""
-
-
-def widen(weights: npt.NDArray[Any]) -> Floats:
-    if weights.dtype == BFLOAT16:
-        return (weights.astype(np.uint32) << 16).view(np.float32)
-    return weights.astype(np.float32)
+Tensor: TypeAlias = Any
+"""A row for each token, in the backend's own type. Models only pass it on, and use `+=` and `*=`."""
+Step: TypeAlias = Any
+"""A batch as the backend has laid it out. Models read its `token_ids` and `positions`, and pass it on."""
+LayerFunction = Callable[[Tensor, Step], Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,10 +33,19 @@ class AttentionShape:
     soft_cap: float | None = None
 
 
-class CacheShape(NamedTuple):
-    layers: int
+class KVPages(NamedTuple):
+    """A mixer's cache of keys and values, which grows by a page for each block."""
+
     kv_heads: int
     head_dim: int
+
+
+class CacheLayout(NamedTuple):
+    """What is kept for each position."""
+
+    layers: tuple[KVPages, ...]
+    hidden_size: int
+    """Of the final hidden state, from which logits can be made again."""
 
 
 class Span(NamedTuple):
@@ -52,78 +58,98 @@ class Span(NamedTuple):
     """The cache blocks of the whole sequence, in order."""
 
 
-class LayerOps(Protocol):
-    """All that a layer without experts is made of."""
+class Batch(NamedTuple):
+    token_ids: list[int]
+    slots: list[int]
+    """Each token's place in the cache: its block times `BLOCK_SIZE`, plus its place in the block."""
+    spans: list[Span]
+    """They cut the tokens into sequences."""
 
-    def norm(self, x: Tensor, layer: Any) -> Tensor: ...
 
-    def norm_heads(self, qkv: Tensor, shape: AttentionShape, queries: Any, keys: Any) -> Tensor:
-        """Applies a norm to each head of the queries, and another to each of the keys. May overwrite `qkv`."""
+class Linear(Protocol):
+    def __call__(self, x: Tensor, /) -> Tensor: ...
 
-    def linear(self, x: Tensor, layer: Any) -> Tensor: ...
+    def add_to(self, total: Tensor, x: Tensor, /) -> Tensor:
+        """total + self(x), which may overwrite `total`."""
 
-    def add_linear(self, total: Tensor, x: Tensor, layer: Any) -> Tensor:
-        """total + linear(x), which may overwrite `total`."""
 
-    def add(self, total: Tensor, x: Tensor) -> Tensor:
-        """Which may overwrite `total`."""
+class Norm(Protocol):
+    def __call__(self, x: Tensor, /) -> Tensor: ...
 
-    def attention(self, qkv: Tensor, plan: Any, cache: Any, layer: int) -> Tensor:
+    def on_heads(self, x: Tensor, first: int, count: int, /) -> Tensor:
+        """Normalises `count` heads of each row, from head `first` on. May overwrite `x`."""
+
+
+class Attention(Protocol):
+    def __call__(self, qkv: Tensor, step: Step, /) -> Tensor:
         """Rotates queries and keys, stores keys and values in the cache, and attends causally."""
 
 
-LayerFunction = Callable[[Tensor, Any, Any], Tensor]
-"""Of the residual, which it may overwrite, an attention plan and the cache."""
+class Experts(Protocol):
+    def add_to(self, total: Tensor, x: Tensor, /) -> Tensor:
+        """Routes each row of `x`, and adds its experts' weighted outputs to `total`, which it may overwrite."""
 
 
-class Ops(LayerOps, Protocol):
-    block_size: int
-    name: str
-    """Of the arithmetic. Results can repeat only where it is the same."""
-    on_gpu: bool
-    """Whether it has memory of its own."""
+class Network(Protocol):
+    """A loaded model."""
 
-    def memory(self) -> int:
-        """What the weights and the cache may take together."""
+    def hidden_states(self, step: Step) -> Tensor:
+        """The final hidden state of each token."""
 
-    def weight_bytes(self, count: int, stored_bytes: int) -> int:
-        """What so many weights take once they are loaded."""
+    def logits(self, hidden_states: Tensor) -> Tensor: ...
 
-    def load_linear(
+
+class Executor(Protocol):
+    """A network and its cache. Hidden states and logits stay inside the backend."""
+
+    logits_bytes: int
+    """How much of the logits to ask for at a time."""
+
+    def prepare(self, blocks: int, copies: Sequence[tuple[int, int]]) -> None:
+        """Before a step that uses ids below `blocks`: copies each (source, target) block, in order."""
+
+    def forward(self, batch: Batch) -> None:
+        """Stores the keys, values and hidden states of the batch's tokens in their slots."""
+
+    def logits(self, slots: Sequence[int]) -> Sequence[Logits]:
+        """Of the token after each slot."""
+
+
+class Backend(Protocol):
+    @property
+    def sampler(self) -> Sampler: ...
+
+    def linear(
         self,
-        parts: Sequence[npt.NDArray[Any]],
+        parts: Sequence[Weight],
         bias: Floats | None,
         activation: Activation = "none",
         gated: bool = False,
         exact: bool = False,
-    ) -> Any:
+    ) -> Linear:
         """A layer whose weight is `parts`, each [outputs, inputs], one below the other.
 
         A gated layer gives activation(first half of the outputs) * second half. An exact one is never quantised.
         """
 
-    def load_norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Any:
+    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Norm:
         """A layer norm if `centered`, else an RMS norm."""
 
-    def cache_block_bytes(self, shape: CacheShape) -> int: ...
+    def attention(self, shape: AttentionShape, layer: int) -> Attention:
+        """On the cache of the layer with that number."""
 
-    def new_cache(self, shape: CacheShape, blocks: int) -> Any: ...
-
-    def prepare_cache(self, cache: Any, blocks: int, copies: Sequence[tuple[int, int]]) -> None:
-        """Before a step that uses ids below `blocks`: copies each (source, target) block, in order."""
-
-    def plan_attention(self, shape: AttentionShape, spans: Sequence[Span]) -> Any:
-        """What all layers of a step share."""
-
-    def embed(self, layer: Any, ids: list[int]) -> Tensor:
-        """Rows of a linear layer's weight."""
+    def experts(
+        self, router: Linear, experts: Sequence[tuple[Linear, Linear]], chosen: int, normalized: bool
+    ) -> Experts:
+        """Each expert is two layers in a row. If `normalized`, the router's softmax is over the `chosen` alone."""
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """cap * tanh(x / cap), which may overwrite `x`."""
 
-    def fuse(self, layer: Callable[..., Tensor], width: int, shape: AttentionShape) -> LayerFunction:
-        """`layer(ops, x, plan, cache)` with `ops` filled in. It may be run only once, to see which ops it calls."""
+    def compile(self, function: LayerFunction, width: int) -> LayerFunction:
+        """The ops above run only inside such a function. It may be called just once, to see which ops it calls."""
 
-    def to_numpy(self, x: Tensor) -> Floats: ...
+    def embed(self, table: Linear, ids: Sequence[int]) -> Tensor:
+        """Rows of a linear layer's weight, for a step's `token_ids` or `positions`."""
 
-    def from_numpy(self, x: Floats) -> Tensor: ...
+    def executor(self, network: Network, layout: CacheLayout, blocks: int) -> Executor: ...

@@ -6,12 +6,10 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-import numpy as np
-
 from oddsmith.errors import InvalidRequestError
 
 INT32_MAX = 2**31 - 1
-FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_MAX = (2 - 2**-23) * 2.0**127
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
@@ -30,6 +28,11 @@ def refuse(name: str, value: object, allowed: str) -> NoReturn:
     raise InvalidRequestError(f"{name} must be {allowed}, got {shown(value)}.", name)
 
 
+def require(condition: object, name: str | None, message: str) -> None:
+    if not condition:
+        raise InvalidRequestError(message, name)
+
+
 def absent(**unsupported: object) -> None:
     """For arguments that vLLM's signatures have, and that Oddsmith cannot honour."""
     for name, value in unsupported.items():
@@ -38,7 +41,9 @@ def absent(**unsupported: object) -> None:
 
 
 def _plain(value: object) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    """NumPy's arrays and scalars become Python's own, without NumPy being imported."""
+    to_list = getattr(type(value), "tolist", None)
+    return to_list(value) if to_list else value
 
 
 def boolean(name: str, value: object) -> bool:
@@ -64,9 +69,12 @@ def number(name: str, value: object, least: float = -math.inf, most: float = mat
         or not max(least, -FLOAT32_MAX) <= real <= min(most, FLOAT32_MAX)  # type: ignore[operator]
         or (above and real == least)
     ):
-        bounds = [f"{'above' if above else 'at least'} {least:g}"] * math.isfinite(least)
-        bounds += [f"at most {most:g}"] * math.isfinite(most)
-        refuse(name, value, ", ".join(["a finite float32 number", *bounds]))
+        allowed = "a finite float32 number"
+        if math.isfinite(least):
+            allowed += f", {'above' if above else 'at least'} {least:g}"
+        if math.isfinite(most):
+            allowed += f", at most {most:g}"
+        refuse(name, value, allowed)
     return float(real)
 
 
@@ -122,11 +130,12 @@ def phrases(name: str, value: object, most: int, longest: int) -> list[str]:
 
 
 def logprob_limit(name: str, count: int | None, limit: int, vocab_size: int = INT32_MAX) -> None:
-    if count is not None and limit != -1 and (vocab_size if count == -1 else count) > limit:
+    if count is None or limit == -1:
+        return
+    wanted, asked = (vocab_size, "-1 (the whole vocabulary)") if count == -1 else (count, str(count))
+    if wanted > limit:
         raise InvalidRequestError(
-            f"{name} may be at most {limit}, got {count}{' (the whole vocabulary)' * (count == -1)}. "
-            "Raise the engine's max_logprobs; -1 lifts the limit.",
-            name,
+            f"{name} may be at most {limit}, got {asked}. Raise the engine's max_logprobs; -1 lifts the limit.", name
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, first_line
 
 _MAX_SCHEMA_DEPTH = 64
@@ -42,7 +43,7 @@ class StructuredOutputsParams:
             self.choice = [check.text("choice", option) for option in check.items("choice", self.choice)]
             if not self.choice:
                 check.refuse("choice", [], "a list of at least one string")
-        is_json = self._schema() is not None
+        is_json = schema_of(self) is not None
         for name in ("disable_any_whitespace", "disable_additional_properties"):
             setattr(self, name, check.boolean(name, getattr(self, name)))
         for name in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
@@ -53,28 +54,31 @@ class StructuredOutputsParams:
                 "Set whitespace_pattern or disable_any_whitespace, not both.", "whitespace_pattern"
             )
 
-    def _schema(self) -> dict[str, Any] | None:
-        """The JSON Schema as a dict of its own, if the constraint is one."""
-        if self.json is None:
-            return {"type": "object"} if self.json_object else None
-        too_deep = InvalidRequestError(f"json may be nested at most {_MAX_SCHEMA_DEPTH} deep.", "json")
-        try:
-            given = self.json.model_json_schema() if hasattr(self.json, "model_json_schema") else self.json
-            source = given if isinstance(given, str) else json.dumps(given, default=_as_list)
-            schema = json.loads(source)
-            json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
-        except RecursionError:
-            raise too_deep from None
-        except (TypeError, ValueError) as error:
-            raise InvalidRequestError(f"json is not valid JSON: {first_line(error)}.", "json") from None
-        if not isinstance(schema, dict):
-            check.refuse("json", self.json, "a JSON Schema object: a dict, a string or a pydantic model")
-        if not check.nests_within(schema, _MAX_SCHEMA_DEPTH):
-            raise too_deep
-        return schema
+
+def schema_of(constraint: StructuredOutputsParams) -> JsonObject | None:
+    """The JSON Schema as a dict of its own, if the constraint is one."""
+    if constraint.json is None:
+        return {"type": "object"} if constraint.json_object else None
+    too_deep = InvalidRequestError(f"json may be nested at most {_MAX_SCHEMA_DEPTH} deep.", "json")
+    try:
+        given = (
+            constraint.json.model_json_schema() if hasattr(constraint.json, "model_json_schema") else constraint.json
+        )
+        source = given if isinstance(given, str) else json.dumps(given, default=_as_list)
+        schema = json.loads(source)
+        json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"json is not valid JSON: {first_line(error)}.", "json") from None
+    if not isinstance(schema, dict):
+        check.refuse("json", constraint.json, "a JSON Schema object: a dict, a string or a pydantic model")
+    if not check.nests_within(schema, _MAX_SCHEMA_DEPTH):
+        raise too_deep
+    return schema
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds {check.shown(value)}")
     return value.tolist()

@@ -4,10 +4,11 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from oddsmith.base.checks import shown
+from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import ModelLoadError, first_line
 
 _SINGLE_FILE = "model.safetensors"
@@ -24,7 +25,7 @@ _SMALL_FILES = [
 ]
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> JsonObject:
     """The object in a file; empty if there is no such file."""
     if not file.exists():
         return {}
@@ -39,44 +40,15 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+@dataclass(frozen=True)
 class ModelFiles:
-    """Fetches the small files at once, and the weights only when asked: the config may yet be refused."""
+    """The small files are in `folder`. Weights are fetched only when asked for: the config may yet be refused."""
 
-    def __init__(self, model: str, revision: str | None = None, download_dir: object = None) -> None:
-        self.name = model
-        self._download_dir = str(download_dir) if download_dir else None
-        self.folder = Path(model).expanduser()
-        self.commit: str | None = None
-        if _is_folder(self.folder):
-            if revision is not None:
-                raise ModelLoadError(f"revision applies to a Hugging Face id, but {model!r} is a folder. Leave it out.")
-        elif model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise ModelLoadError(
-                f"{model!r} is not a folder. Give the folder that holds config.json, or a Hugging Face id."
-            )
-        else:
-            self.folder = self._fetch_small_files(revision)
-            self.commit = self.folder.name
-
-    def _fetch_small_files(self, revision: str | None) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import tqdm
-
-        class NoBar(tqdm):
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
-        at_revision = f" at revision {revision!r}" if revision else ""
-        with _fetching(f"the model {self.name!r}{at_revision}"):
-            return Path(
-                snapshot_download(
-                    self.name,
-                    revision=revision,
-                    cache_dir=self._download_dir,
-                    allow_patterns=_SMALL_FILES,
-                    tqdm_class=NoBar,
-                )
-            )
+    name: str
+    folder: Path
+    commit: str | None = None
+    """None unless it is from the Hub."""
+    download_dir: str | None = None
 
     def fingerprint(self) -> str:
         """Changes if the model does. A folder's weights go by size and time, since reading them is slow."""
@@ -91,7 +63,7 @@ class ModelFiles:
             raise ModelLoadError(f"{self.name} has no {name}. Save the model with Transformers' save_pretrained.")
         return self.folder / name
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> JsonObject:
         return read_json(self.folder / name)
 
     def weight_files(self) -> list[Path]:
@@ -113,7 +85,36 @@ class ModelFiles:
         from huggingface_hub import hf_hub_download
 
         with _fetching(f"{name} of {self.name!r} (only safetensors weights are read)"):
-            return Path(hf_hub_download(self.name, name, revision=self.commit, cache_dir=self._download_dir))
+            return Path(hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.download_dir))
+
+
+def find_model(name: str, revision: str | None = None, download_dir: object = None) -> ModelFiles:
+    """Takes a folder or a Hugging Face id."""
+    folder = Path(name).expanduser()
+    if _is_folder(folder):
+        if revision is not None:
+            raise ModelLoadError(f"revision applies to a Hugging Face id, but {name!r} is a folder. Leave it out.")
+        return ModelFiles(name, folder)
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise ModelLoadError(f"{name!r} is not a folder. Give the folder that holds config.json, or a Hugging Face id.")
+    cache = str(download_dir) if download_dir else None
+    folder = _fetch_small_files(name, revision, cache)
+    return ModelFiles(name, folder, folder.name, cache)
+
+
+def _fetch_small_files(name: str, revision: str | None, cache: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+    at_revision = f" at revision {revision!r}" if revision else ""
+    with _fetching(f"the model {name!r}{at_revision}"):
+        return Path(
+            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, tqdm_class=NoBar)
+        )
 
 
 def _is_folder(path: Path) -> bool:

@@ -5,16 +5,15 @@ import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import safetensors
 
-from oddsmith.backends.interface import BFLOAT16
+from oddsmith.backends.weights import STORAGE_TYPES, Weight, WeightFormat
 from oddsmith.errors import ModelLoadError, first_line
 
-_DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+_FORMATS: dict[str, WeightFormat] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class _Stored(NamedTuple):
@@ -38,7 +37,7 @@ def _tensors_in(file: Path) -> dict[str, _Stored]:
     return {name: _Stored(file, data + e["data_offsets"][0], e["dtype"], e["shape"]) for name, e in entries.items()}
 
 
-class Checkpoint:
+class Tensors:
     def __init__(self, files: Sequence[Path], prefixes: Sequence[str]) -> None:
         self._unread = {
             functools.reduce(str.removeprefix, prefixes, name): stored
@@ -49,7 +48,7 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> npt.NDArray[Any]:
+    def take(self, name: str, *shape: int) -> Weight:
         """Each tensor has a mapping of its own, so its pages stop counting as resident once it is packed."""
         if name not in self._unread:
             raise ModelLoadError(f"The weights lack {name}, which config.json calls for. Download the model again.")
@@ -59,9 +58,10 @@ class Checkpoint:
                 f"{name} has shape {stored.shape}, but config.json calls for {list(shape)}. "
                 "Use the config.json that came with the weights."
             )
-        if stored.dtype not in _DTYPES:
+        if stored.dtype not in _FORMATS:
             raise ModelLoadError(f"{name} is stored as {stored.dtype}. Use a BF16, F16 or F32 checkpoint.")
-        return np.asarray(np.memmap(stored.file, _DTYPES[stored.dtype], "r", stored.offset, shape))
+        format = _FORMATS[stored.dtype]
+        return Weight(format, np.asarray(np.memmap(stored.file, STORAGE_TYPES[format], "r", stored.offset, shape)))
 
     def require_all_taken(self, spare: tuple[str, ...]) -> None:
         """A weight that nothing reads means that the model computes something we do not."""

@@ -1,10 +1,12 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.cli import options
 from oddsmith.cli.terminal import print_note
+from oddsmith.config import EngineArgs
 from oddsmith.errors import InvalidRequestError
 
 _MAX_TOKENS = 256
@@ -13,7 +15,7 @@ _Overwrite = Annotated[
 ]
 
 
-@options.with_flags(sampling=options.SAMPLING, engine=options.ENGINE)
+@options.with_flags(sampling=options.SAMPLING, engine=options.ENGINE_BESIDE_SAMPLING)
 def batch(
     model: options.Model,
     source: Annotated[Path, typer.Argument(metavar="IN", help=".jsonl, .csv, .tsv, .parquet or .txt")],
@@ -28,11 +30,10 @@ def batch(
     concurrency: Annotated[int | None, typer.Option(min=1, help="How many actors, for --ray.")] = None,
     overwrite: _Overwrite = False,
     *,
-    sampling: dict[str, Any],
-    engine: dict[str, Any],
+    sampling: JsonObject,
+    engine: JsonObject,
 ) -> None:
     """Continue, score or classify each row of a file. The same command resumes a stopped job."""
-    from oddsmith.config import EngineArgs
     from oddsmith.data.table_job import Recipe, TableJob
     from oddsmith.data.tasks import check_fields
 
@@ -45,9 +46,9 @@ def batch(
             raise InvalidRequestError(message)
     fields = options.sampling_fields(sampling)
     args = EngineArgs(model, seed=fields.pop("seed", None), **engine)
-    recipe = Recipe(
-        "score" if score else "classify" if classify or label else "generate", fields, column, chat, system, label
-    )
+    recipe = Recipe("score" if score else "generate", fields, column, chat, system, label)
+    if classify or label:
+        recipe.task = "classify"
     check_fields(recipe.task, fields, args.max_logprobs)
     if recipe.task == "generate":
         fields.setdefault("max_tokens", max(_MAX_TOKENS, fields.get("min_tokens", 0)))
@@ -55,7 +56,7 @@ def batch(
     raise typer.Exit(counts.errors == counts.rows)
 
 
-@options.with_flags(engine={**options.ENGINE, "seed": (int, "Seeds the seeds of requests that have none.")})
+@options.with_flags(engine=options.ENGINE)
 def run_batch(
     source: Annotated[Path, typer.Option("-i", "--input-file", help="Requests in OpenAI's batch format.")],
     target: Annotated[Path, typer.Option("-o", "--output-file", help="Where the responses go.")],
@@ -65,10 +66,9 @@ def run_batch(
     ] = None,
     overwrite: _Overwrite = False,
     *,
-    engine: dict[str, Any],
+    engine: JsonObject,
 ) -> None:
     """Answer a file of OpenAI requests. The same command resumes a stopped job."""
-    from oddsmith.config import EngineArgs
     from oddsmith.data.openai_job import OpenAIJob
 
     counts = OpenAIJob(source, target, EngineArgs(model, **engine), served_model_name or [], print_note).run(overwrite)

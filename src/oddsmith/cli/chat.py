@@ -1,13 +1,15 @@
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from oddsmith.base.files import read_text
+from oddsmith.base.json_data import JsonObject
 from oddsmith.cli import options
 from oddsmith.cli.terminal import print_error, print_note
+from oddsmith.config import EngineArgs
 from oddsmith.errors import OddsmithError
 
 
@@ -21,40 +23,43 @@ def _typed_lines() -> Iterator[str]:
     print_note("")
 
 
-@options.with_flags(sampling=options.SAMPLING, engine=options.ENGINE)
+def _turns(message: str | None, interactive: bool) -> Iterable[str]:
+    if message is not None:
+        return [message]
+    return filter(str.strip, _typed_lines() if interactive else read_text(None).split("\n"))
+
+
+@options.with_flags(sampling=options.SAMPLING, engine=options.ENGINE_BESIDE_SAMPLING)
 def chat(
     model: options.Model,
     message: Annotated[str | None, typer.Argument(help="Reply to this and leave.", show_default=False)] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     as_json: options.AsJson = False,
     *,
-    sampling: dict[str, Any],
-    engine: dict[str, Any],
+    sampling: JsonObject,
+    engine: JsonObject,
 ) -> None:
     """Talk to a model. With no MESSAGE, each line of input is a turn."""
     from oddsmith.cli.replies import reply
-    from oddsmith.frontend.prompts import CHAT_TOKENIZATION
-    from oddsmith.llm_engine import LLMEngine
+    from oddsmith.frontend.chat import chat_prompt
+    from oddsmith.frontend.local import LocalEngine
 
     fields = options.sampling_fields(sampling)
-    llm_engine = LLMEngine(model, **engine)
-    params = options.over_defaults(llm_engine._setup.sampling_defaults, fields, None)._for_chat()
+    local = LocalEngine(EngineArgs(model, **engine))
+    params = options.over_defaults(local.config.sampling_defaults, fields, None)
     opening = [] if system is None else [{"role": "system", "content": system}]
+    # A model with no template fails before anyone types.
+    chat_prompt(local.tokenizer, [*opening, {"role": "user", "content": "Hello"}], add_generation_prompt=True)
 
-    def render(history: list[dict[str, str]]) -> Any:
-        return llm_engine.get_tokenizer().apply_chat_template(history, tokenize=False, add_generation_prompt=True)
-
-    render([*opening, {"role": "user", "content": "Hello"}])  # A model with no template fails before anyone types.
-    interactive = message is None and sys.stdin.isatty()
-    lines = _typed_lines() if interactive else read_text(None).split("\n") if message is None else None
-    history = opening
-    for line in [str(message)] if lines is None else filter(str.strip, lines):
+    interactive, history = message is None and sys.stdin.isatty(), opening
+    for line in _turns(message, interactive):
         if line.strip() == "/clear":
             history = opening
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            output = reply(llm_engine, render(asked), params, as_json=as_json, tokenization_kwargs=CHAT_TOKENIZATION)
+            prompt = chat_prompt(local.tokenizer, asked, add_generation_prompt=True)
+            output = reply(local, prompt, params, as_json=as_json)
         except (OddsmithError, KeyboardInterrupt) as error:
             if not interactive:
                 raise

@@ -4,11 +4,12 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from oddsmith.base.files import read_lines
+from oddsmith.base.json_data import JsonObject
 from oddsmith.cli import options, terminal
 from oddsmith.display import html
 from oddsmith.errors import InvalidRequestError
@@ -17,7 +18,7 @@ _Side = Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or a se
 _OPTION_HELP = "KEY=VALUE for this side: an engine option; or for a URL, model or top_k. Repeatable."
 
 
-def _keywords(pairs: list[str] | None) -> dict[str, Any]:
+def _keywords(pairs: list[str] | None) -> JsonObject:
     keywords = {}
     for pair in pairs or ():
         key, equals, value = pair.partition("=")
@@ -29,9 +30,10 @@ def _keywords(pairs: list[str] | None) -> dict[str, Any]:
     return keywords
 
 
-def _figures(result: dict[str, Any]) -> list[tuple[str, str]]:
+def _figures(result: JsonObject) -> list[tuple[str, str]]:
     def figure(key: str) -> str:
-        return f"{'at least ' * (key in result['lower_bounds'])}{result[key]:.4g}"
+        bound = "at least " if key in result["lower_bounds"] else ""
+        return f"{bound}{result[key]:.4g}"
 
     return [
         ("A", result["a"]),
@@ -48,7 +50,7 @@ def _figures(result: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _worst(result: dict[str, Any]) -> list[list[str]]:
+def _worst(result: JsonObject) -> list[list[str]]:
     rows = [["position", "KL", "after", "token", "logprob A", "logprob B", "top A", "top B"]]
     for one in result["worst"]:
         rows.append([str(one["position"]), f"{one['kl']:.3g}", repr(one["before"][-28:]), repr(one["token"])])
@@ -70,16 +72,17 @@ def compare(
     page: options.Html = None,
 ) -> None:
     """Measure how far two models, or two settings of one, disagree on the same tokens."""
-    from oddsmith.analysis import compare as run
+    from oddsmith.analysis import compare as comparison
 
     if max_kl is not None and math.isnan(max_kl):
         raise InvalidRequestError("--max-kl must be a number.")
-    if api_key and not (run.is_url(a) or run.is_url(b)):
+    if api_key and not (comparison.is_url(a) or comparison.is_url(b)):
         raise InvalidRequestError("--api-key is for a URL, and neither side is one.")
     terminal.check_page(page, source)
     key = {"api_key": api_key or os.environ.get("ODDSMITH_API_KEY")}
     first, second = (
-        (name, (key if run.is_url(name) else {}) | _keywords(given)) for name, given in ((a, a_option), (b, b_option))
+        (name, (key if comparison.is_url(name) else {}) | _keywords(given))
+        for name, given in ((a, a_option), (b, b_option))
     )
     parts = read_lines(None if str(source) == "-" else source, longest=1 << 16)
     if not (start := next(parts, "")):
@@ -88,14 +91,14 @@ def compare(
         name: " ".join([side, *(o for o in given or () if not o.startswith("api"))])
         for name, side, given in (("a", a, a_option), ("b", b, b_option))
     }
-    figures = result | run.compare(first, second, itertools.chain([start], parts), window, worst)
+    figures = result | comparison.compare(first, second, itertools.chain([start], parts), window, worst)
     _report(figures, as_json, page)
     if max_kl is not None and (mean := float(figures["mean_kl"])) > max_kl:
         terminal.print_error(f"The mean KL, {mean:.4g}, is above --max-kl {max_kl:g}.")
         raise typer.Exit(3)
 
 
-def _report(result: dict[str, Any], as_json: bool, page: Path | None) -> None:
+def _report(result: JsonObject, as_json: bool, page: Path | None) -> None:
     caveat = result["top_k"] and (
         f'The server gives only its top {result["top_k"]}, so each KL and each "at least" is a lower bound.'
     )

@@ -1,10 +1,12 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from oddsmith.base.files import read_text
+from oddsmith.base.json_data import JsonObject
 from oddsmith.cli import options, terminal
+from oddsmith.config import EngineArgs
 from oddsmith.display import html
 from oddsmith.display.tokens import least_expected, percent
 from oddsmith.errors import InvalidRequestError
@@ -19,10 +21,13 @@ def inspect(
     alternatives: Annotated[int, typer.Option(min=0, max=20, help="How many to show for each.")] = 3,
     page: options.Html = None,
     *,
-    engine: dict[str, Any],
+    engine: JsonObject,
 ) -> None:
     """Show a text with each token shaded by how much it surprised the model."""
-    from oddsmith.llm import LLM
+    from oddsmith.analysis.scoring import score_text
+    from oddsmith.display.scores import scored_tokens
+    from oddsmith.frontend.local import LocalEngine
+    from oddsmith.outputs import window_scores
 
     if file and text is not None:
         raise InvalidRequestError("Give a text or --file, not both.")
@@ -32,8 +37,8 @@ def inspect(
     content = read_text(file) if file else options.texts_or_stdin(None if text is None else [text])[0]
     if not content:
         raise InvalidRequestError(f"{file or 'The text'} is empty, so there is nothing to inspect.")
-    (result,) = LLM(model, **engine)._perplexity([content], None, alternatives, use_tqdm=False)
-    tokens = result._tokens()
+    result = score_text(LocalEngine(EngineArgs(model, **engine)), content, alternatives)
+    tokens = list(scored_tokens(window_scores(result)))
     summary = f"Perplexity {result.perplexity:.2f}, logprob {result.logprob:.2f}, over {len(tokens)} tokens"
     table = [["position", "after", "token", "prob", "rank", "most likely"]]
     for position, before, token in least_expected(tokens, worst):

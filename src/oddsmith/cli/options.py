@@ -1,82 +1,94 @@
-"""The flags that several commands share."""
+"""The flags that several commands share. Those of the engine and of sampling derive from their declarations."""
 
 import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable
+import types
+import typing
+from collections.abc import Callable, Container
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from oddsmith.base.files import read_text
+from oddsmith.base.json_data import JsonObject
+from oddsmith.base.options import declared
+from oddsmith.config import EngineArgs
 from oddsmith.errors import InvalidRequestError, first_line
-
-if TYPE_CHECKING:
-    from oddsmith.sampling_params import SamplingParams
+from oddsmith.sampling_params import SamplingParams
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, or a folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write a self-contained page to this file.")]
-Flags = dict[str, tuple[Any, str]]
-"""Each keyword's type and help."""
 
-ENGINE: Flags = {
-    "revision": (str, "A branch, tag or commit of the model."),
-    "max_model_len": (int, "The most tokens of prompt and output together."),
-    "max_num_seqs": (int, "The most sequences in one step."),
-    "max_num_batched_tokens": (int, "The most tokens in one step."),
-    "enable_prefix_caching": (bool, "Reuse what earlier prompts computed."),
-    "kv_cache_memory_bytes": (int, "The size of the KV cache."),
-    "num_threads": (int, "By default, every usable core."),
-    "num_speculative_tokens": (int, "The most tokens to guess ahead; 0 for none. Results are the same."),
-    "max_logprobs": (int, "The most alternatives that a request may ask for; -1 for no limit."),
-    "max_beam_width": (int, "The widest beam search."),
-    "max_result_bytes": (int, "The largest result that a request may ask for."),
-    "max_grammar_bytes": (int, "The largest schema, regex or grammar."),
-    "logprobs_mode": (str, "raw_logprobs, raw_logits, processed_logprobs or processed_logits."),
-    "logits_processors": (list[str], "A plugin, as module:Class. Repeatable."),
-    "chat_template": (str, "A Jinja template, or a file that holds one."),
-    "generation_config": (str, "auto for the model's sampling defaults, vllm for neutral ones, or a folder."),
-    "quantization": (str, "int8 halves the weights and is faster, at a small cost in accuracy."),
-    "kv_cache_dtype": (str, "float16 halves the cache."),
-    "backend": (str, "native, torch or auto."),
-    "device": (str, "cpu, cuda, mps, or auto for a GPU if there is one."),
-    "dtype": (str, "float32, bfloat16 or float16, for the torch backend."),
-    "gpu_memory_utilization": (float, "The share of a CUDA device for weights and cache."),
-    "model_impl": (str, "native, transformers or auto."),
-    "trust_remote_code": (bool, "Let Transformers run the code that comes with a model."),
+
+class Flag(NamedTuple):
+    kind: object
+    """A dict is written as JSON, and a list by repeating the flag."""
+    help: str
+    hidden: bool = False
+
+    @property
+    def is_json(self) -> bool:
+        return typing.get_origin(self.kind) is dict
+
+
+Flags = dict[str, Flag]
+
+
+def flags_of(options: type, leaving_out: Container[str] = ()) -> Flags:
+    flags = {}
+    for name, option in declared(options).items():
+        kind = option.kind.plain_type
+        if isinstance(kind, types.UnionType):  # One value or a list of them.
+            kind = typing.get_args(kind)[-1]
+        if kind is not None and name not in leaving_out:
+            flags[name] = Flag(kind, option.help, hidden=option.no_effect)
+    return flags
+
+
+ENGINE = flags_of(EngineArgs)
+# Two names belong to both. In a command that samples, --seed is the request's and --logprobs-mode the engine's.
+ENGINE_BESIDE_SAMPLING = flags_of(EngineArgs, leaving_out=["seed"])
+SAMPLING = flags_of(SamplingParams, leaving_out=["logprobs_mode"]) | {
+    "regex": Flag(str, "The output must match this."),
+    "choice": Flag(list[str], "The output must be one of these."),
+    "json_schema": Flag(Path, "A file with a JSON Schema that the output must fit."),
+    "grammar": Flag(Path, "A file with a Lark or GBNF grammar that the output must fit."),
+    "params": Flag(JsonObject, "Fields of SamplingParams."),
 }
-SAMPLING: Flags = {
-    "max_tokens": (int, "The most tokens to generate."),
-    "min_tokens": (int, "Do not stop before this many."),
-    "temperature": (float, "0 always takes the most likely token."),
-    "top_k": (int, "Draw from the k most likely tokens."),
-    "top_p": (float, "Draw from the fewest tokens that hold this much probability."),
-    "min_p": (float, "Drop tokens less likely than this share of the best."),
-    "seed": (int, "The same seed gives the same output."),
-    "n": (int, "How many outputs to return."),
-    "best_of": (int, "How many to try, or the width of a beam search."),
-    "use_beam_search": (bool, "Search for the most likely outputs."),
-    "length_penalty": (float, "Beams are ranked by logprob / length ** this."),
-    "presence_penalty": (float, "Taken from each token already generated."),
-    "frequency_penalty": (float, "Taken from a token each time it is generated."),
-    "repetition_penalty": (float, "Scales down tokens in the prompt or the output."),
-    "no_repeat_ngram_size": (int, "Never repeat this many tokens in a row."),
-    "bad_words": (list[str], "A word that must not appear. Repeatable."),
-    "stop": (list[str], "Stop at this text. Repeatable."),
-    "stop_token_ids": (list[int], "Stop at this token. Repeatable."),
-    "ignore_eos": (bool, "Go on past the end-of-sequence token."),
-    "regex": (str, "The output must match this."),
-    "choice": (list[str], "The output must be one of these. Repeatable."),
-    "json_schema": (Path, "A file with a JSON Schema that the output must fit."),
-    "grammar": (Path, "A file with a Lark or GBNF grammar that the output must fit."),
-    "logprobs": (int, "Show each token's logprob, and this many alternatives."),
-    "prompt_logprobs": (int, "The same for the prompt's tokens."),
-    "truncate_prompt_tokens": (int, "Keep only the last so many tokens of the prompt; -1 to fit the context."),
-    "params": (str, "Any other fields of SamplingParams, as a JSON object."),
-}
+
+
+def spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def parse_json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{spelled(name)} must be JSON: {first_line(error)}.", name) from None
+
+
+def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
+    kind, text = flag.kind, flag.help
+    if flag.is_json:
+        kind, text = str, f"{text} As a JSON object."
+    elif typing.get_origin(kind) is list:
+        text = f"{text} Repeatable."
+    option = typer.Option(help=text, rich_help_panel=panel, show_default=False, hidden=flag.hidden)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _take_given(arguments: JsonObject, flags: Flags) -> JsonObject:
+    given = {}
+    for name, flag in flags.items():
+        if (value := arguments.pop(name)) not in (None, []):
+            given[name] = parse_json(name, value) if flag.is_json else value
+    return given
 
 
 def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -84,20 +96,13 @@ def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[...,
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def run(**arguments: Any) -> None:
-            for group, flags in groups.items():
-                values = {name: arguments.pop(name) for name in flags}
-                arguments[group] = {name: value for name, value in values.items() if value not in (None, [])}
-            command(**arguments)
+        def run(**arguments: object) -> None:
+            given = {group: _take_given(arguments, flags) for group, flags in groups.items()}
+            command(**arguments, **given)
 
-        parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        parameters = [own for own in inspect.signature(command).parameters.values() if own.name not in groups]
         for group, flags in groups.items():
-            for name, (kind, text) in flags.items():
-                option = typer.Option(help=text, rich_help_panel=group.capitalize(), show_default=False)
-                annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-                parameters.append(
-                    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-                )
+            parameters += [_parameter(name, flag, group.capitalize()) for name, flag in flags.items()]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -105,34 +110,29 @@ def with_flags(**groups: Flags) -> Callable[[Callable[..., None]], Callable[...,
     return decorate
 
 
-def sampling_fields(flags: dict[str, Any]) -> dict[str, Any]:
+def sampling_fields(flags: JsonObject) -> JsonObject:
     """The SAMPLING flags as keywords of SamplingParams, checked before any model is loaded."""
-    from oddsmith.sampling_params import SamplingParams
-
     fields = dict(flags)
-    constraint: dict[str, Any] = {name: fields.pop(name) for name in ("regex", "choice") if name in fields}
+    constraint: JsonObject = {name: fields.pop(name) for name in ("regex", "choice") if name in fields}
     for flag, name in (("json_schema", "json"), ("grammar", "grammar")):
         if flag in fields:
             constraint[name] = read_text(fields.pop(flag))
-    if constraint:
-        fields["structured_outputs"] = constraint
+    others = fields.pop("params", {})
     try:
-        others = json.loads(fields.pop("params", "{}"))
+        if constraint:
+            fields["structured_outputs"] = {**fields.get("structured_outputs", {}), **constraint}
         SamplingParams(**{"max_tokens": None, **others, **fields})
-    except (json.JSONDecodeError, TypeError, RecursionError) as error:
-        raise InvalidRequestError(
-            f"--params must be a JSON object of SamplingParams fields: {first_line(error)}."
-        ) from error
+    except TypeError as error:
+        message = f"--params must be a JSON object of SamplingParams fields: {first_line(error)}."
+        raise InvalidRequestError(message) from error
     return {**others, **fields}
 
 
-def over_defaults(defaults: dict[str, Any], fields: dict[str, Any], max_tokens: int | None) -> "SamplingParams":
+def over_defaults(defaults: JsonObject, fields: JsonObject, max_tokens: int | None) -> SamplingParams:
     """Flags outrank the model's generation config, which outranks the command's own `max_tokens`."""
-    from oddsmith.sampling_params import SamplingParams
-
-    return SamplingParams(
-        **{"max_tokens": max_tokens and max(max_tokens, fields.get("min_tokens", 0)), **defaults, **fields}
-    )
+    if max_tokens is not None:
+        max_tokens = max(max_tokens, fields.get("min_tokens", 0))
+    return SamplingParams(**{"max_tokens": max_tokens, **defaults, **fields})
 
 
 def texts_or_stdin(arguments: list[str] | None) -> list[str]:

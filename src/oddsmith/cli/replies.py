@@ -1,47 +1,34 @@
 """Runs one request for `generate` or `chat`, and prints it."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import closing
 
+from oddsmith.base.json_data import JsonObject, json_safe
 from oddsmith.cli import terminal
 from oddsmith.errors import GenerationError
-from oddsmith.llm_engine import LLMEngine
-from oddsmith.logprobs import Logprobs, json_safe, position_as_json
+from oddsmith.frontend.chat import ChatPrompt
+from oddsmith.frontend.frontend import Ask
+from oddsmith.frontend.local import LocalEngine
+from oddsmith.logprobs import Logprobs, position_as_json
 from oddsmith.outputs import RequestOutput
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
 
 
-def _outputs(
-    engine: LLMEngine, prompt: str, params: SamplingParams, tokenization_kwargs: Mapping[str, Any] | None
-) -> Iterator[RequestOutput]:
-    engine.add_request("cli", prompt, params, tokenization_kwargs=tokenization_kwargs)
-    while engine.has_unfinished_requests():
-        yield from engine.step()
-
-
 def reply(
-    engine: LLMEngine,
-    prompt: str,
-    params: SamplingParams,
-    *,
-    as_json: bool,
-    echo: str = "",
-    tokenization_kwargs: Mapping[str, Any] | None = None,
+    engine: LocalEngine, prompt: str | ChatPrompt, params: SamplingParams, *, as_json: bool, echo: str = ""
 ) -> RequestOutput:
     """A single output is printed as it grows, behind `echo`; several are printed at the end."""
     streams = params.n == 1 and not as_json
     kind = RequestOutputKind.CUMULATIVE if streams else RequestOutputKind.FINAL_ONLY
     printed = 0
     try:
-        for output in _outputs(engine, prompt, dataclasses.replace(params, output_kind=kind), tokenization_kwargs):
-            if streams:
-                text = echo + output.outputs[0].text
-                terminal.write(text[printed:])
-                printed = len(text)
+        with closing(engine.run(engine.frontend.admit([Ask(prompt, params)], output_kind=kind))) as outputs:
+            for _, output in outputs:
+                if streams:
+                    text = echo + output.outputs[0].text
+                    terminal.write(text[printed:])
+                    printed = len(text)
     finally:
-        engine.abort_request("cli")
         if printed:
             terminal.write("\n")
     if as_json:
@@ -67,17 +54,18 @@ def _print_details(output: RequestOutput, params: SamplingParams, echo: str) -> 
             terminal.print_logprobs(completion.logprobs, alternatives)
 
 
-def _as_json(output: RequestOutput) -> dict[str, Any]:
-    def fields(source: object, *names: str) -> dict[str, Any]:
+def _as_json(output: RequestOutput) -> JsonObject:
+    def fields(source: object, *names: str) -> JsonObject:
         values = {name: getattr(source, name) for name in names}
         return {name: json_safe(value) if isinstance(value, float) else value for name, value in values.items()}
 
-    def probabilities(logprobs: Logprobs | None, prefix: str = "") -> dict[str, Any]:
-        entropy = None if logprobs is None else logprobs.arrays.entropy
-        extra = (
-            {} if entropy is None else {f"{prefix}entropy": [None if math.isnan(e) else e for e in entropy.tolist()]}
-        )
-        return {f"{prefix}logprobs": None if logprobs is None else list(map(position_as_json, logprobs)), **extra}
+    def probabilities(logprobs: Logprobs | None, prefix: str = "") -> JsonObject:
+        if logprobs is None:
+            return {f"{prefix}logprobs": None}
+        found: JsonObject = {f"{prefix}logprobs": list(map(position_as_json, logprobs))}
+        if (entropy := logprobs.arrays.entropy) is not None:
+            found[f"{prefix}entropy"] = [None if math.isnan(value) else value for value in entropy.tolist()]
+        return found
 
     completion_fields = ("index", "text", "token_ids", "finish_reason", "stop_reason", "cumulative_logprob", "score")
     return {

@@ -1,11 +1,13 @@
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from oddsmith.base.files import read_text
+from oddsmith.base.json_data import JsonObject
 from oddsmith.cli import options, terminal
 from oddsmith.errors import InvalidRequestError
 
@@ -20,10 +22,11 @@ def score(
     tokens: Annotated[bool, typer.Option("--tokens", help="List each token's logprob too.")] = False,
     as_json: options.AsJson = False,
     *,
-    engine: dict[str, Any],
+    engine: JsonObject,
 ) -> None:
     """Give the logprob and perplexity of each text, of any length."""
     from oddsmith.llm import LLM
+    from oddsmith.outputs import PerplexityOutput
 
     if context is not None and stride is not None:
         raise InvalidRequestError("--stride applies to whole texts, so it cannot go with --context.")
@@ -33,7 +36,7 @@ def score(
         if not text:
             raise InvalidRequestError(f"{name or 'A text'} is empty, so there is nothing to score.")
     llm, contents = LLM(model, **engine), [text for _, _, text in sources]
-    results: list[Any]
+    results: Sequence[PerplexityOutput]
     if context is None:
         results = llm.perplexity(contents, stride=stride, use_tqdm=False)
     else:
@@ -51,5 +54,7 @@ def score(
         label = name if kind == "file" else repr(name if len(name) <= 60 else name[:57] + "...")
         greedy = " (greedy)" if getattr(result, "is_greedy", False) else ""
         terminal.write(f"{result.logprob:12.4f} {len(result.token_ids):7} {perplexity:11.3f}  {label}{greedy}\n")
-        for token, logprob in zip(result.token_ids, result.token_logprobs, strict=True) if tokens else ():
+        if not tokens:
+            continue
+        for token, logprob in zip(result.token_ids, result.token_logprobs, strict=True):
             terminal.write(f"{logprob:12.4f} {'':19}    {llm.get_tokenizer().decode(token)!r}\n")

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from oddsmith.display.tokens import LEGEND, SHADES, Token, printable
 from oddsmith.errors import InvalidRequestError
@@ -30,12 +30,12 @@ def print_error(error: object) -> None:
     print_note(f"error: {error}".replace("\n", " "))
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     is_utf8 = sys.stdout.encoding.lower().startswith("utf")
     write(json.dumps(value, ensure_ascii=not is_utf8, allow_nan=False) + "\n")
 
 
-def _print_rich(content: Any) -> None:
+def _print_rich(content: object) -> None:
     from rich.console import Console
 
     # A pipe has no width to wrap at. With NO_COLOR, not even bold is sent.
@@ -62,20 +62,27 @@ def print_table(rows: Sequence[Sequence[str]], right: Container[int]) -> None:
 
 def print_logprobs(logprobs: "Logprobs", alternatives: int) -> None:
     """A row for each token."""
-    as_logits, limit = logprobs._are_logits, _MOST_ALTERNATIVES if alternatives == -1 else alternatives
+    from oddsmith.logprobs import holds_logits
+
+    as_logits, limit = holds_logits(logprobs), _MOST_ALTERNATIVES if alternatives == -1 else alternatives
 
     def shown(value: float) -> str:
         return f"{value:.2f}" if as_logits else f"{math.exp(value):.1%}"
 
     numbers = ["logit", "rank"] if as_logits else ["logprob", "prob", "rank"]
-    rows = [["token", *numbers, *["most likely"] * bool(limit)]]
+    columns = ["token", *numbers, "most likely"] if limit else ["token", *numbers]
+    rows = [columns]
     for position in filter(None, logprobs):
         entries = [position[token] for token in itertools.islice(position, limit + 1)]
         own, best = entries[0], sorted(entries, key=lambda entry: -entry.logprob)[:limit]
-        rows.append(
-            [repr(own.decoded_token), f"{own.logprob:.4f}", *[shown(own.logprob)] * (not as_logits), str(own.rank)]
-        )
-        rows[-1] += ["  ".join(f"{entry.decoded_token!r} {shown(entry.logprob)}" for entry in best)] * bool(limit)
+        cells = {
+            "token": repr(own.decoded_token),
+            numbers[0]: f"{own.logprob:.4f}",
+            "prob": shown(own.logprob),
+            "rank": str(own.rank),
+            "most likely": "  ".join(f"{entry.decoded_token!r} {shown(entry.logprob)}" for entry in best),
+        }
+        rows.append([cells[column] for column in columns])
     print_table(rows, right=range(1, len(numbers) + 1))
 
 

@@ -4,17 +4,19 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import orjson
 
 from oddsmith.base.checks import shown
 from oddsmith.base.machine import usable_cores
+from oddsmith.data.arrow_types import Table
+from oddsmith.data.blocks import in_blocks
 from oddsmith.data.config import EngineProcessorConfig
 from oddsmith.data.postprocess import Postprocessor
 from oddsmith.data.schema import ERROR, Row, kept_name, with_provenance
-from oddsmith.data.worker import Worker, in_blocks, stable_hash
+from oddsmith.data.worker import InputRow, Worker, stable_hash
 from oddsmith.errors import GenerationError, InvalidRequestError
 
 RowFunction = Callable[[Row], Row]
@@ -22,7 +24,12 @@ _CONSUMED = ("sampling_params", "tokenized_prompt", "tokenization_kwargs")
 _log = logging.getLogger("oddsmith")
 
 
-def _content(value: Any) -> Any:
+class _Prepared(NamedTuple):
+    given: Row
+    preprocessed: Row
+
+
+def _content(value: object) -> object:
     """A value without the nulls that Arrow lends it from its neighbours."""
     if isinstance(value, dict):
         return {str(key): _content(item) for key, item in value.items() if item is not None}
@@ -40,11 +47,11 @@ class EngineActor:
         neighbours: int,
     ) -> None:
         self._config, self._preprocess = config, preprocess
-        self._worker = Worker(share_cores(config, neighbours), {})
+        self._worker = Worker[_Prepared](share_cores(config, neighbours), {})
         keeps_errors = config.should_continue_on_error
         self._postprocessor = Postprocessor(postprocess, self._worker.types, config.output_types, keeps_errors)
 
-    def __call__(self, batch: Any) -> Iterator[Any]:
+    def __call__(self, batch: Table) -> Iterator[Table]:
         """Ray calls this on several threads at once."""
         started, batch_uuid, outputs = time.monotonic(), uuid.uuid4().hex, self._worker.types
         for block in in_blocks(self._worker.run(map(self._prepare, batch.to_pylist()))):
@@ -69,7 +76,7 @@ class EngineActor:
         column = self._config.id_column
         return f"with {column} = {shown(row[column])}" if column else shown(_content(row))
 
-    def _prepare(self, row: Row) -> tuple[tuple[Row, Row], int, Row | Exception]:
+    def _prepare(self, row: Row) -> InputRow[_Prepared]:
         column = self._config.id_column
         if column and column not in row:
             raise InvalidRequestError(f"id_column is {column!r}, but the columns are {', '.join(row)}.", "id_column")
@@ -81,8 +88,8 @@ class EngineActor:
         try:
             prepared = row | self._preprocess(dict(row)) if self._preprocess else row
         except Exception as error:
-            return (row, row), identity, error
-        return (row, prepared), identity, prepared
+            return InputRow(_Prepared(row, row), identity, error)
+        return InputRow(_Prepared(row, prepared), identity, prepared)
 
 
 def share_cores(config: EngineProcessorConfig, neighbours: int) -> EngineProcessorConfig:

@@ -1,10 +1,11 @@
 """Arrow types for columns of JSON values. What no one type can hold unchanged is stored as JSON text."""
 
 import json
-from typing import Any
+from typing import TypeAlias
 
 import pyarrow as pa
 
+from oddsmith.data.arrow_types import Array, DataType
 from oddsmith.data.schema import Row
 
 # A dict with more keys than this, over all rows, is data and not a record.
@@ -13,8 +14,11 @@ _SCALARS = {"bool": pa.bool_(), "int": pa.int64(), "long": pa.int64(), "float": 
 _WIDER = {frozenset(("int", "long")): "long", frozenset(("int", "float")): "float"}
 
 
-def _widened(shape: Any, value: Any) -> Any:
-    """A shape is None, the name of a scalar, [shape], {key: shape} or "mixed"."""
+_Shape: TypeAlias = "str | list[_Shape] | dict[str, _Shape] | None"
+"""What the values of a column have in common: the name of a scalar, [shape], {key: shape} or "mixed"."""
+
+
+def _widened(shape: _Shape, value: object) -> _Shape:
     if value is None or shape == "mixed":
         return shape
     if isinstance(value, list) and isinstance(shape, list | None):
@@ -27,14 +31,14 @@ def _widened(shape: Any, value: Any) -> Any:
         fields |= {key: _widened(fields.get(key), item) for key, item in value.items()}
         return fields if len(fields) <= _MOST_FIELDS else "mixed"
     name = type(value).__name__
-    if name == "int" and abs(value) > 2**53:  # A float would round it.
+    if type(value) is int and abs(value) > 2**53:  # A float would round it.
         name = "long" if abs(value) < 2**63 else "mixed"
     if shape in (None, name):
         return name
     return _WIDER.get(frozenset((shape, name)), "mixed") if isinstance(shape, str) else "mixed"
 
 
-def _arrow_type(shape: Any) -> Any:
+def _arrow_type(shape: _Shape) -> DataType:
     """None if there is none."""
     if isinstance(shape, list):
         inner = _arrow_type(shape[0])
@@ -58,7 +62,7 @@ class ColumnTypes:
         return {name: _arrow_type(shape) or pa.string() for name, shape in self._shapes.items()}
 
 
-def as_array(cells: list[Any], kind: Any) -> Any:
+def as_array(cells: list[object], kind: DataType) -> Array:
     if isinstance(cells[0], pa.Array):
         return pa.concat_arrays(cells)
     if pa.types.is_string(kind):

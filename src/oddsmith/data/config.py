@@ -1,12 +1,14 @@
 """The settings of a batch job, under ray.data.llm's names."""
 
 import logging
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, field_validator, model_validator
 
 from oddsmith.base import checks as check
-from oddsmith.config import EngineArgs
+from oddsmith.base.json_data import JsonObject
+from oddsmith.base.options import changed
+from oddsmith.config import EngineArgs, check_option_names
 
 Task = Literal["generate", "score", "classify"]
 _log = logging.getLogger("oddsmith")
@@ -25,19 +27,19 @@ class _StageConfig(_Config):
     model_source: str | None = None
     batch_size: int | None = None
     concurrency: int | tuple[int, int] | None = None
-    runtime_env: dict[str, Any] | None = None
+    runtime_env: JsonObject | None = None
     num_cpus: float | None = None
     memory: float | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _from_flag(cls, given: Any) -> Any:
+    def _from_flag(cls, given: object) -> object:
         return {"enabled": given} if isinstance(given, bool) else given
 
 
 class ChatTemplateStageConfig(_StageConfig):
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: JsonObject | None = None
 
 
 class TokenizerStageConfig(_StageConfig):
@@ -61,11 +63,11 @@ class EngineProcessorConfig(_Config):
     """docs/batch.md explains each field."""
 
     model_source: str
-    engine_kwargs: dict[str, Any] = {}
+    engine_kwargs: JsonObject = {}
     task_type: Task = "generate"
     should_continue_on_error: bool = False
     id_column: str | None = None
-    output_types: dict[str, Any] = {}
+    output_types: JsonObject = {}
 
     batch_size: PositiveInt = 32
     concurrency: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
@@ -74,7 +76,7 @@ class EngineProcessorConfig(_Config):
     max_pending_requests: PositiveInt | None = None
     log_engine_metrics: bool = True
     accelerator_type: str | None = None
-    runtime_env: dict[str, Any] | None = None
+    runtime_env: JsonObject | None = None
 
     chat_template_stage: ChatTemplateStageConfig = ChatTemplateStageConfig()
     tokenize_stage: TokenizerStageConfig = TokenizerStageConfig()
@@ -82,7 +84,7 @@ class EngineProcessorConfig(_Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_ray_fields(cls, given: Any) -> Any:
+    def _from_ray_fields(cls, given: JsonObject) -> JsonObject:
         fields = dict(given)
         check.absent(
             **{name: fields.pop(name, None) for name in ("placement_group_config", "dynamic_lora_loading_path")}
@@ -119,8 +121,7 @@ class EngineProcessorConfig(_Config):
             for option in ("batch_size", "concurrency", "runtime_env", "num_cpus", "memory"):
                 if getattr(stage, option) is not None:
                     warn_not_a_stage(f"{name}.{option}")
-        for name in self.engine_kwargs:
-            check.one_of("engine_kwargs", name, [key for key in EngineArgs.__dataclass_fields__ if key != "model"])
+        check_option_names("engine_kwargs", self.engine_kwargs)
         # Checked here, where the user sees it, and not first in an actor.
-        self.engine_kwargs = EngineArgs(self.model_source, **self.engine_kwargs)._changed()
+        self.engine_kwargs = changed(EngineArgs(self.model_source, **self.engine_kwargs))
         return self

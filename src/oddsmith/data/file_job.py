@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from oddsmith.checkpoints.files import ModelFiles
+from oddsmith.base.options import changed
+from oddsmith.checkpoints.files import find_model
 from oddsmith.config import EngineArgs
 from oddsmith.data.journal import Counts, Journal, digest, open_journal
 from oddsmith.data.readers import Reader, Record
@@ -19,20 +20,11 @@ from oddsmith.errors import InvalidRequestError
 # The most finished work that a kill can lose.
 CHECKPOINT_SECONDS = 0.5
 _ERRORS_SHOWN = 5
-# Results repeat whatever these are, so a job may resume with others.
-_PACING = (
-    "num_threads",
-    "num_speculative_tokens",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "enable_prefix_caching",
-    "kv_cache_memory_bytes",
-)
 
 Numbered = Iterator[tuple[int, Record]]
 
 
-class Block(NamedTuple):
+class FinishedRows(NamedTuple):
     rows: int
     errors: list[str]
     tokens: int
@@ -52,7 +44,7 @@ class FileJob(ABC):
         return sum(1 for _ in self.reader)
 
     @abstractmethod
-    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[Block]: ...
+    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[FinishedRows]: ...
 
     @abstractmethod
     def assemble(self, journal: Journal, *drafts: Path) -> None:
@@ -65,9 +57,8 @@ class FileJob(ABC):
         if any(path.exists() and path.samefile(source) for path in self.targets):
             raise InvalidRequestError(f"{source} is the input. Choose another output.")
         stamp = self._stamp()
-        model = ModelFiles(str(args.model), args.revision, args.download_dir)
-        engine = {name: value for name, value in args._changed().items() if name not in _PACING}
-        settings = {"input": digest(source), "model": model.fingerprint(), **engine, **self.settings()}
+        model = find_model(str(args.model), args.revision, args.download_dir)
+        settings = {"input": digest(source), "model": model.fingerprint(), **changed(args), **self.settings()}
         with open_journal(self.targets, settings, overwrite) as journal:
             before, start = journal.counts, time.monotonic()
             if before.rows:

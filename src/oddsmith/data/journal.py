@@ -12,15 +12,18 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from oddsmith.base.checks import shown
+from oddsmith.base.options import declared
+from oddsmith.config import EngineArgs
 from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError
 
 FORMAT_VERSION = 1
 _HEAD = struct.Struct("<QQQQI")  # The counts, then the payload's length, then a CRC-32 of those and the payload.
 _STATE, _BLOCKS, _STAGED, _PUBLISHING = "job.json", "blocks", "staged", "publishing"
+_FREE_TO_CHANGE = {name for name, option in declared(EngineArgs).items() if not option.changes_results}
 
 
 class Counts(NamedTuple):
@@ -76,7 +79,8 @@ class Journal:
         try:
             state: Row = json.loads((self._folder / _STATE).read_bytes())
             earlier = state["settings"]
-            changed = [key for key in {**earlier, **settings} if earlier.get(key) != settings.get(key)]
+            compared = [key for key in {**earlier, **settings} if key not in _FREE_TO_CHANGE]
+            changed = [key for key in compared if earlier.get(key) != settings.get(key)]
             if state["version"] > FORMAT_VERSION:
                 reason = "is from a later version of Oddsmith"
             elif not changed:
@@ -113,7 +117,7 @@ class Journal:
         self._blocks.flush()
         self.counts = self.counts.plus(counts)
 
-    def publish(self, targets: list[Path], write: Callable[..., Any], overwrite: bool) -> None:
+    def publish(self, targets: list[Path], write: Callable[..., None], overwrite: bool) -> None:
         """`write` is given a draft for each target. No target is ever seen half written."""
         drafts = [self._folder / f"{_STAGED}{number}" for number in range(len(targets))]
         write(*drafts)

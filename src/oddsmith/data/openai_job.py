@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import orjson
 import pydantic
 
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
 from oddsmith.config import EngineArgs
-from oddsmith.data.file_job import CHECKPOINT_SECONDS, Block, FileJob, Numbered
+from oddsmith.data.blocks import in_blocks
+from oddsmith.data.file_job import CHECKPOINT_SECONDS, FileJob, FinishedRows, Numbered
 from oddsmith.data.journal import Journal
 from oddsmith.data.ordered_runner import OrderedRunner
 from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
-from oddsmith.data.worker import Result, in_blocks, row_seed, stable_hash
-from oddsmith.decoding.continuation import RequestSpec
+from oddsmith.data.worker import row_seed, stable_hash
+from oddsmith.decoding.request import Request
 from oddsmith.errors import InvalidRequestError, OddsmithError
-from oddsmith.llm_engine import LLMEngine
+from oddsmith.frontend.local import LocalEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol import errors
 from oddsmith.protocol.body_checker import BodyChecker
@@ -31,63 +33,84 @@ _ROUTES: dict[str, type[ChatRequest | CompletionRequest]] = {
 }
 
 
+class _AdmittedLine(NamedTuple):
+    record: Record
+    id: str
+    reply: Reply | Exception
+    requests: list[Request]
+
+
+class _Answer(NamedTuple):
+    line: bytes
+    error: str | None
+    tokens: int
+
+    @property
+    def size(self) -> int:
+        return len(self.line)
+
+
 class _Answerer:
     def __init__(self, args: EngineArgs, names: list[str], seed: int, started: int) -> None:
-        self._engine = LLMEngine.from_engine_args(args)
-        self._setup, self._seed, self._started = self._engine._setup, seed, started
-        self._translator = Translator(self._setup)
-        self._names = names or [self._setup.files.name]
-        self._vetter = BodyChecker(self._names)
+        self._engine, self._seed, self._started = LocalEngine(args), seed, started
+        self._translator = Translator(self._engine.config, self._engine.tokenizer)
+        self._names = names or [self._engine.config.model_name]
+        self._body_checker = BodyChecker(self._names)
 
-    def run(self, records: Numbered) -> Iterator[Result]:
-        for (record, id, reply), outputs in OrderedRunner(self._engine).run(self._admit(*record) for record in records):
-            line, tokens = self._line(record, id, reply, outputs)
-            data = orjson.dumps(line)
-            yield Result(data, {"error": line["error"], "tokens": tokens}, len(data))
+    def run(self, records: Numbered) -> Iterator[_Answer]:
+        lines = (self._admit(number, record) for number, record in records)
+        for line, outputs in OrderedRunner[_AdmittedLine](self._engine).run((line, line.requests) for line in lines):
+            yield _answer(line, outputs)
 
-    def _admit(self, number: int, record: Record) -> tuple[tuple[Record, str, Reply | Exception], list[RequestSpec]]:
+    def _admit(self, number: int, record: Record) -> _AdmittedLine:
         id = f"{stable_hash(f'id {self._seed} {number}'.encode()):016x}"
         try:
-            request = self._request(record)
-            with in_the_words_of(request):
-                translated = self._translator.translate(request)
+            body = self._body(record)
+            with in_the_words_of(body):
+                translated = self._translator.translate(body)
                 if translated.params.seed is None:
                     translated.params.seed = row_seed(self._seed, number)
-                requests = [(prompt, translated.params) for prompt in translated.prompts]
-                specs = self._engine._admission.admit_all(requests, translated.tokenization)
+                requests = self._engine.admit_final(translated.asks, translated.tokenization)
         except (OddsmithError, pydantic.ValidationError) as error:
-            return (record, id, error), []
-        about = envelope(self._setup, id, request.model or self._names[0]) | {"created": self._started}
-        return (record, id, reply_to(request, about, self._setup.tokenizer, tokens_as_ids=False)), specs
+            return _AdmittedLine(record, id, error, [])
+        about = envelope(self._engine.config, id, body.model or self._names[0]) | {"created": self._started}
+        return _AdmittedLine(record, id, reply_to(body, about, self._engine.tokenizer, tokens_as_ids=False), requests)
 
-    def _request(self, record: Record) -> ChatRequest | CompletionRequest:
+    def _body(self, record: Record) -> ChatRequest | CompletionRequest:
         if record.fault:
             raise record.fault
         check.text("custom_id", record.cells.get("custom_id"))
         check.one_of("method", record.cells.get("method", "POST"), ["POST"])
         kind = _ROUTES[check.one_of("url", record.cells.get("url"), _ROUTES)]
-        request = kind.model_validate(check.mapping("body", record.cells.get("body")))
-        self._vetter.vet(request)
-        if request.stream:
+        body = kind.model_validate(check.mapping("body", record.cells.get("body")))
+        self._body_checker.check(body)
+        if body.stream:
             raise InvalidRequestError("A request in a batch cannot stream. Leave out stream.", "stream")
-        return request
+        return body
 
-    def _line(self, record: Record, id: str, reply: Reply | Exception, outputs: list[RequestOutput]) -> tuple[Row, int]:
-        body: Any = None
-        failure = None
-        try:
-            if isinstance(reply, Exception):
-                raise reply
-            body = reply.whole(outputs)
-        except (OddsmithError, pydantic.ValidationError) as error:
-            status, message, param = errors.describe(error)
-            failure = errors.error_body(status, f"{record.place}: {message}", param)
-        response = {"status_code": failure["error"]["code"] if failure else 200, "request_id": f"oddsmith-batch-{id}"}
-        custom_id = record.cells.get("custom_id")
-        line = {"id": f"oddsmith-{id}", "custom_id": custom_id if isinstance(custom_id, str) else None}
-        return line | {"response": response | {"body": body}, "error": failure}, body["usage"][
-            "total_tokens"
-        ] if body else 0
+
+def _answer(admitted: _AdmittedLine, outputs: list[RequestOutput]) -> _Answer:
+    record, id, reply, _ = admitted
+    custom_id = record.cells.get("custom_id")
+
+    def line(status: int, body: JsonObject | None, failure: JsonObject | None) -> bytes:
+        fields = {
+            "id": f"oddsmith-{id}",
+            "custom_id": custom_id if isinstance(custom_id, str) else None,
+            "response": {"status_code": status, "request_id": f"oddsmith-batch-{id}", "body": body},
+            "error": failure,
+        }
+        return orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)
+
+    try:
+        if isinstance(reply, Exception):
+            raise reply
+        body = reply.whole(outputs)
+    except (OddsmithError, pydantic.ValidationError) as error:
+        status, message, param = errors.describe(error)
+        message = f"{record.place}: {message}"
+        return _Answer(line(status, None, errors.error_body(status, message, param)), message, 0)
+    return _Answer(line(200, body, None), None, body["usage"]["total_tokens"])
 
 
 class OpenAIJob(FileJob):
@@ -100,17 +123,15 @@ class OpenAIJob(FileJob):
     def settings(self) -> Row:
         return {"command": "run-batch", "served_model_name": self._names}
 
-    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[Block]:
-        results = _Answerer(self.args, self._names, seed, started).run(records)
-        return (
-            Block(
-                len(block),
-                [result.columns["error"]["error"]["message"] for result in block if result.columns["error"]],
-                sum(result.columns["tokens"] for result in block),
-                b"".join(result.source + b"\n" for result in block),
+    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[FinishedRows]:
+        answers = _Answerer(self.args, self._names, seed, started).run(records)
+        for block in in_blocks(answers, CHECKPOINT_SECONDS):
+            yield FinishedRows(
+                rows=len(block),
+                errors=[answer.error for answer in block if answer.error],
+                tokens=sum(answer.tokens for answer in block),
+                payload=b"".join(answer.line for answer in block),
             )
-            for block in in_blocks(results, CHECKPOINT_SECONDS)
-        )
 
     def assemble(self, journal: Journal, *drafts: Path) -> None:
         with drafts[0].open("wb") as stream:

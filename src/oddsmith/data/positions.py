@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from oddsmith.base.arrays import Floats
 from oddsmith.data.schema import Row
-from oddsmith.logprobs import Floats, Logprobs
+from oddsmith.logprobs import Logprobs, holds_logits, token_decoder
 
 
 def as_positions(logprobs: Logprobs | None, impossible: float) -> list[Row | None] | None:
@@ -17,13 +18,13 @@ def as_positions(logprobs: Logprobs | None, impossible: float) -> list[Row | Non
 
     nothing: list[float | None] = [None] * len(arrays)
     tails = nothing
-    if not logprobs._are_logits and arrays.full is None:
+    if not holds_logits(logprobs) and arrays.full is None:
         tails = np.maximum(0, 1 - np.exp(arrays.top_values, dtype=np.float64).sum(1)).astype(np.float32).tolist()
     entropies = nothing if arrays.entropy is None else arrays.entropy.tolist()
     tokens, ranks, chosen = arrays.token_ids.tolist(), arrays.ranks.tolist(), finite(arrays.chosen).tolist()
 
     def position(at: int) -> Row:
-        decode = logprobs._decoder(at)
+        decode = token_decoder(logprobs, at)
         alternatives = zip(arrays.top_ids[at].tolist(), finite(arrays.top_values[at]).tolist(), strict=True)
         return {
             "token_id": tokens[at],

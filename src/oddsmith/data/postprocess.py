@@ -2,28 +2,28 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from oddsmith.data.arrow_types import Array, DataType, Table
 from oddsmith.data.schema import ERROR, Row, sample_value
 from oddsmith.errors import InvalidRequestError, first_line
 
 _UNFIT = (pa.ArrowException, OverflowError, TypeError)
 
 
-def _is_vague(kind: Any) -> bool:
+def _is_vague(kind: DataType) -> bool:
     """Whether nulls or empty lists hid a part of the type."""
     return bool(pa.types.is_null(kind)) or any(_is_vague(kind.field(i).type) for i in range(kind.num_fields))
 
 
-def _arrow_ready(value: Any) -> Any:
+def _arrow_ready(value: object) -> object:
     """Arrow takes arrays of one dimension only."""
     return [_arrow_ready(part) for part in value] if isinstance(value, np.ndarray) and value.ndim > 1 else value
 
 
-def _merged(kinds: list[Any]) -> Any:
+def _merged(kinds: list[DataType]) -> DataType:
     return pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive").types[0]
 
 
@@ -34,7 +34,7 @@ class Postprocessor:
         self._seen: Row = {}
         """The types of earlier blocks."""
 
-    def table(self, rows: list[Row], input_types: Row) -> Any:
+    def table(self, rows: list[Row], input_types: Row) -> Table:
         """`input_types` has those of the input columns that are still as they came."""
         known = input_types | self._outputs
         pairs = [(row, self._apply(row)) for row in rows]
@@ -51,7 +51,7 @@ class Postprocessor:
         ]
         return pa.table(arrays, names=list(kinds))
 
-    def _cell(self, row: Row, result: Row, name: str, kind: Any) -> Any:
+    def _cell(self, row: Row, result: Row, name: str, kind: DataType) -> object:
         """A row may have failed for the very reason that one of its values is of the wrong type."""
         if row[ERROR]:
             try:
@@ -77,7 +77,7 @@ class Postprocessor:
         ordered = sorted(names, key=lambda name: name == ERROR)
         return {name: self._declared.get(name) or self._type(name, good, pairs, known) for name in ordered}
 
-    def _type(self, name: str, good: list[tuple[Row, Row]], pairs: list[tuple[Row, Row]], known: Row) -> Any:
+    def _type(self, name: str, good: list[tuple[Row, Row]], pairs: list[tuple[Row, Row]], known: Row) -> DataType:
         held = [(row, result[name]) for row, result in good if name in result]
         if not held and name in self._seen:
             return self._seen[name]
@@ -93,7 +93,7 @@ class Postprocessor:
         except _UNFIT as error:
             raise self._unfit(name, error) from error
 
-    def _array(self, name: str, values: list[Any], kind: Any) -> Any:
+    def _array(self, name: str, values: list[object], kind: DataType) -> Array:
         try:
             if isinstance(kind, pa.BaseExtensionType):  # Ray's tensors, which it knows how to build.
                 from ray.data.block import BlockAccessor

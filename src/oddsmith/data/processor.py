@@ -1,18 +1,21 @@
 """The engine as a step of a Ray Data pipeline."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
 from oddsmith.data.actor import EngineActor, RowFunction
 from oddsmith.data.config import EngineProcessorConfig, warn_not_a_stage
 from oddsmith.data.ray_start import start_ray
 
+Dataset: TypeAlias = Any
+"""Ray Data's, which is imported only when a job runs."""
 # Ray's default has no limit, so a row that always crashes its actor would never let the job end.
 _MAX_TASK_RETRIES = 3
 
 
-def map_on_actors(dataset: Any, actor: type, config: EngineProcessorConfig, **arguments: Any) -> Any:
+def map_on_actors(dataset: Dataset, actor: type, config: EngineProcessorConfig, **arguments: object) -> Dataset:
     """Makes each actor as `actor(config, neighbours=..., **arguments)`, and calls it with Arrow tables."""
     import ray
 
@@ -50,9 +53,9 @@ class Processor:
     ) -> None:
         self.config, self._functions = config, {"preprocess": preprocess, "postprocess": postprocess}
 
-    def __call__(self, dataset: Any) -> Any:
-        # A task works through its batches one by one, so only a block for each puts several in flight. Without
-        # `strict`, blocks came slowly and with a row left over, which then ran alone.
+    def __call__(self, dataset: Dataset) -> Dataset:
+        # A task works through its batches one by one, so only a block for each puts several in flight.
+        # `strict` makes each block exactly one batch, with no row left over to run alone.
         blocks = dataset.repartition(target_num_rows_per_block=self.config.batch_size, strict=True)
         return map_on_actors(blocks, EngineActor, self.config, **self._functions)
 
@@ -61,9 +64,9 @@ def build_processor(
     config: EngineProcessorConfig,
     preprocess: RowFunction | None = None,
     postprocess: RowFunction | None = None,
-    preprocess_map_kwargs: dict[str, Any] | None = None,
-    postprocess_map_kwargs: dict[str, Any] | None = None,
-    builder_kwargs: dict[str, Any] | None = None,
+    preprocess_map_kwargs: JsonObject | None = None,
+    postprocess_map_kwargs: JsonObject | None = None,
+    builder_kwargs: JsonObject | None = None,
 ) -> Processor:
     """Starts Ray, if this process has not yet."""
     if not isinstance(config, EngineProcessorConfig):

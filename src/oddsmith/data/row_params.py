@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from oddsmith.base import checks as check
+from oddsmith.base.options import changed, declared
+from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.sampling_params import SamplingParams
 
-_FIELDS = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
-_INTEGERS = {name for name, kind in _FIELDS.items() if kind in (int, int | None)}
+_FIELDS = declared(SamplingParams)
+_INTEGERS = {name for name, option in _FIELDS.items() if option.kind.plain_type is int}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list):
@@ -28,7 +30,7 @@ def _plain(value: Any) -> Any:
     return present or ({"const": None} if list(value) == ["const"] else {})
 
 
-def nested_cell(row: Mapping[str, Any], name: str) -> Any:
+def nested_cell(row: Row, name: str) -> Any:
     """A list or a dict, which may also come as JSON text. None if the row has none."""
     value = row.get(name)
     try:
@@ -37,11 +39,11 @@ def nested_cell(row: Mapping[str, Any], name: str) -> Any:
         raise InvalidRequestError(f"{name} is not valid JSON: {first_line(error)}.", name) from None
 
 
-def sampling_fields(row: Mapping[str, Any]) -> dict[str, Any]:
+def sampling_fields(row: Row) -> Row:
     """The keywords of `SamplingParams` that a row sets."""
     given = nested_cell(row, "sampling_params")
     if isinstance(given, SamplingParams):
-        return given._changed()
+        return changed(given)
     fields = {name: v for name, v in check.mapping("sampling_params", given or {}).items() if v is not None}
     for name, value in fields.items():
         if name not in _FIELDS:
@@ -58,10 +60,10 @@ def sampling_fields(row: Mapping[str, Any]) -> dict[str, Any]:
 def as_text(params: SamplingParams) -> str:
     """The fields that are not at their defaults, as JSON."""
 
-    def spelled(value: Any) -> Any:
+    def spelled(value: object) -> object:
         if dataclasses.is_dataclass(value):
             return {name: field for name, field in vars(value).items() if field not in (None, False)}
         return getattr(value, "__qualname__", None) or type(value).__qualname__
 
-    changed = {name: value for name, value in params._changed().items() if name not in ("seed", "output_kind")}
-    return json.dumps(changed, default=spelled, skipkeys=True)
+    fields = {name: value for name, value in changed(params).items() if name not in ("seed", "output_kind")}
+    return json.dumps(fields, default=spelled, skipkeys=True)

@@ -9,8 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 import oddsmith
+from oddsmith.base.options import changed
+from oddsmith.data.arrow_types import DataType, Schema, Table
 from oddsmith.data.config import Task
-from oddsmith.engine.setup import Setup
+from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 
 SCHEMA_VERSION = 1
@@ -34,7 +36,7 @@ _POSITIONS = pa.list_(
 _ENDING = {"finish_reason": pa.string(), "stop_reason": pa.string(), "cumulative_logprob": pa.float64()}
 _COMPLETION = {"text": pa.string(), "token_ids": _IDS, **_ENDING, "score": pa.float64(), "logprobs": _POSITIONS}
 _TIMES = ("arrival_time", "first_scheduled_time", "first_token_time", "finished_time")
-_TASK_COLUMNS: dict[Task, dict[str, Any]] = {
+_TASK_COLUMNS: dict[Task, dict[str, DataType]] = {
     "generate": {
         "prompt": pa.string(),
         "generated_text": pa.string(),
@@ -74,18 +76,20 @@ _SHARED_COLUMNS = {
 }
 
 
-def output_types(task: Task) -> dict[str, Any]:
+def output_types(task: Task) -> dict[str, DataType]:
     return {**_TASK_COLUMNS[task], **_SHARED_COLUMNS}
 
 
-def empty_value(kind: Any) -> Any:
+def empty_value(kind: DataType) -> object:
     """What a failed row has. A number that is not a count is null, so that it enters no average."""
     if pa.types.is_list(kind):
         return []
-    return "" if pa.types.is_string(kind) else 0 if pa.types.is_integer(kind) else None
+    if pa.types.is_string(kind):
+        return ""
+    return 0 if pa.types.is_integer(kind) else None
 
 
-def sample_value(kind: Any) -> Any:
+def sample_value(kind: DataType) -> object:
     """A value with nothing empty in it."""
     if pa.types.is_list(kind):
         return [sample_value(kind.value_type)]
@@ -102,27 +106,27 @@ def kept_name(name: str, outputs: Collection[str], inputs: Collection[str]) -> s
     return name
 
 
-def provenance(setup: Setup, task: Task) -> Row:
+def provenance(config: EngineConfig, task: Task) -> Row:
     return {
         "schema_version": SCHEMA_VERSION,
         "version": oddsmith.__version__,
-        "model": setup.files.name,
-        "revision": setup.files.commit,
-        "instruction_set": setup.kernels.isa,
-        "arithmetic": setup.ops.name,
+        "model": config.model_name,
+        "revision": config.model.checkpoint.files.commit,
+        "instruction_set": config.backend.isa,
+        "arithmetic": config.backend.arithmetic,
         "task": task,
-        "logprobs_mode": setup.args.logprobs_mode,
-        "engine": setup.args._changed(),
+        "logprobs_mode": config.args.logprobs_mode,
+        "engine": changed(config.args),
     }
 
 
-def with_provenance(table: Any, source: Row) -> Any:
+def with_provenance(table: Table, source: Row) -> Table:
     """`table` may be a schema, too."""
     metadata = {_METADATA_KEY: json.dumps(source, default=str, sort_keys=True)}
     return table.with_metadata(metadata) if isinstance(table, pa.Schema) else table.replace_schema_metadata(metadata)
 
 
-def provenance_of(schema: Any) -> Row | None:
+def provenance_of(schema: Schema) -> Row | None:
     found = (schema.metadata or {}).get(_METADATA_KEY)
     return found and json.loads(found)
 

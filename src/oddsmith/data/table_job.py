@@ -9,25 +9,27 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import orjson
 import pyarrow as pa
 import pyarrow.parquet
 
+from oddsmith.base.json_data import json_safe
+from oddsmith.base.options import changed
 from oddsmith.config import EngineArgs
 from oddsmith.data.actor import share_cores
+from oddsmith.data.arrow_types import Table
+from oddsmith.data.blocks import in_blocks
 from oddsmith.data.column_types import ColumnTypes, as_array
 from oddsmith.data.config import EngineProcessorConfig, Task
-from oddsmith.data.file_job import CHECKPOINT_SECONDS, Block, FileJob, Numbered
+from oddsmith.data.file_job import CHECKPOINT_SECONDS, FileJob, FinishedRows, Numbered
 from oddsmith.data.journal import Journal
 from oddsmith.data.processor import map_on_actors
 from oddsmith.data.ray_start import start_ray
 from oddsmith.data.readers import Reader, Record, as_python, format_of
 from oddsmith.data.schema import ERROR, Row, kept_name, output_types, provenance_of, sidecar, with_provenance
-from oddsmith.data.worker import Worker, in_blocks
+from oddsmith.data.worker import InputRow, Worker
 from oddsmith.errors import InvalidRequestError
-from oddsmith.logprobs import json_safe
 
 # The columns that can hold a row's text. The first is the task's own, and `text` or `prompt` may stand in for it.
 _TEXT_COLUMNS: dict[Task, list[str]] = {
@@ -37,7 +39,7 @@ _TEXT_COLUMNS: dict[Task, list[str]] = {
 }
 _OTHER_COLUMNS = ["context", "labels", "sampling_params", "tokenization_kwargs"]
 _ROW_GROUP_BYTES = 16 << 20
-_Requests = Iterator[tuple[None, int, Row | Exception]]
+_Requests = Iterator[InputRow[None]]
 
 
 @dataclass
@@ -75,16 +77,16 @@ class _Tables:
     """Gives the engine's columns, as Arrow tables. In a Ray job, this is the actor."""
 
     def __init__(self, config: EngineProcessorConfig, neighbours: int, sampling: Row, impossible: float) -> None:
-        self._worker = Worker(share_cores(config, neighbours), sampling, impossible)
+        self._worker = Worker[None](share_cores(config, neighbours), sampling, impossible)
         source = self._worker.provenance | {"engine": config.engine_kwargs, "sampling_params": sampling}
         self._schema = with_provenance(pa.schema(self._worker.types), source)
 
-    def run(self, requests: _Requests, seconds: float) -> Iterator[Any]:
+    def run(self, requests: _Requests, seconds: float) -> Iterator[Table]:
         untimed = dict.fromkeys(("batch_uuid", "time_taken_llm", "metrics"))  # So that the file repeats.
         for block in in_blocks(self._worker.run(requests), seconds):
             yield pa.Table.from_pylist([result.columns | untimed for result in block], self._schema)
 
-    def __call__(self, batch: Any) -> Iterator[Any]:
+    def __call__(self, batch: Table) -> Iterator[Table]:
         yield from self.run(map(pickle.loads, batch["request"].to_pylist()), math.inf)
 
 
@@ -121,10 +123,10 @@ class TableJob(FileJob):
                 self.note(f"The input's column {name} is kept as {kept}, since the output has one of that name.")
         return total
 
-    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[Block]:
+    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[FinishedRows]:
         config = EngineProcessorConfig(
             model_source=str(self.args.model),
-            engine_kwargs=self.args._changed() | {"seed": seed},
+            engine_kwargs=changed(self.args) | {"seed": seed},
             task_type=self._recipe.task,
             concurrency=self._actors or 1,
         )
@@ -137,7 +139,7 @@ class TableJob(FileJob):
         def requests(remember: Callable[[Record], object]) -> _Requests:
             for number, record in records:
                 remember(record)
-                yield None, number, record.fault or self._recipe.request(record.cells)
+                yield InputRow(None, number, record.fault or self._recipe.request(record.cells))
 
         if self._actors:
             tables = _on_ray(requests(lambda record: None), config, options)
@@ -145,7 +147,7 @@ class TableJob(FileJob):
         tables = _Tables(config, 1, **options).run(requests(waiting.append), CHECKPOINT_SECONDS)
         return self._joined(tables, iter(waiting.popleft, None))
 
-    def _joined(self, tables: Iterator[Any], records: Iterator[Record] | None) -> Iterator[Block]:
+    def _joined(self, tables: Iterator[Table], records: Iterator[Record] | None) -> Iterator[FinishedRows]:
         """Puts the input's columns beside the engine's. Without `records`, they are read again."""
         for table in tables:
             records = records or itertools.islice(self.reader, table["request_id"][0].as_py(), None)
@@ -156,12 +158,12 @@ class TableJob(FileJob):
             counted = {"num_input_tokens", "num_generated_tokens"} & self._outputs.keys()
             tokens = sum(sum(table[name].to_pylist()) for name in counted)
             payload = self._json_lines(own, table) if self._as_json else self._arrow_stream(own, table)
-            yield Block(len(own), list(filter(None, errors)), tokens, payload)
+            yield FinishedRows(len(own), list(filter(None, errors)), tokens, payload)
 
     def _kept(self, name: str) -> str:
         return kept_name(name, self._outputs, self._inputs)
 
-    def _arrow_stream(self, records: list[Record], table: Any) -> bytes:
+    def _arrow_stream(self, records: list[Record], table: Table) -> bytes:
         for at, (name, kind) in enumerate(self._inputs.items()):
             table = table.add_column(at, self._kept(name), as_array([r.cells.get(name) for r in records], kind))
         sink = pa.BufferOutputStream()
@@ -169,7 +171,7 @@ class TableJob(FileJob):
             writer.write_table(table)
         return bytes(sink.getvalue())
 
-    def _json_lines(self, records: list[Record], table: Any) -> bytes:
+    def _json_lines(self, records: list[Record], table: Table) -> bytes:
         """The first line is the provenance."""
         lines = [orjson.dumps(provenance_of(table.schema))]
         for at, record in enumerate(records):
@@ -180,10 +182,10 @@ class TableJob(FileJob):
     def assemble(self, journal: Journal, *drafts: Path) -> None:
         if self._as_json:
             with drafts[0].open("wb") as stream:
-                sources = []
+                sources: dict[bytes, None] = {}
                 for payload in journal.payloads():
                     source, _, lines = payload.partition(b"\n")
-                    sources += [source] * (source not in sources)
+                    sources[source] = None
                     stream.write(lines)
             drafts[1].write_text(json.dumps(_combined(map(json.loads, sources)), indent=2) + "\n")
             return
@@ -201,16 +203,18 @@ class TableJob(FileJob):
                 writer.write_table(pa.concat_tables(group))
 
 
-def _combined(sources: Iterator[Any]) -> Row:
+def _combined(sources: Iterator[Row | None]) -> Row:
     """A job that was resumed on another CPU or version says so."""
-    first: Row = next(sources)
-    others = {(s["version"], s["instruction_set"]) for s in sources} - {(first["version"], first["instruction_set"])}
-    return (
-        first | {"also_run_on": [{"version": v, "instruction_set": i} for v, i in sorted(others)]} if others else first
-    )
+    known = filter(None, sources)
+    first = next(known)
+    others = {(source["version"], source["instruction_set"]) for source in known}
+    others.discard((first["version"], first["instruction_set"]))
+    if not others:
+        return first
+    return first | {"also_run_on": [{"version": version, "instruction_set": isa} for version, isa in sorted(others)]}
 
 
-def _json_ready(value: Any) -> Any:
+def _json_ready(value: object) -> object:
     if isinstance(value, dict):
         return {str(key): _json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -220,7 +224,7 @@ def _json_ready(value: Any) -> Any:
     return orjson.Fragment(str(value)) if type(value) is int else value  # orjson stops at 64 bits.
 
 
-def _on_ray(requests: _Requests, config: EngineProcessorConfig, options: Row) -> Iterator[Any]:
+def _on_ray(requests: _Requests, config: EngineProcessorConfig, options: Row) -> Iterator[Table]:
     start_ray(log_to_driver=False)
     import ray
 

@@ -1,9 +1,10 @@
 """What is asked of the engine for one row, and the columns that its outputs become."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
@@ -13,19 +14,21 @@ from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.positions import as_positions
 from oddsmith.data.row_params import nested_cell, sampling_fields
 from oddsmith.data.schema import Row
-from oddsmith.engine.setup import Setup
+from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.prompts import CHAT_TOKENIZATION, chat_prompt
+from oddsmith.frontend.chat import ChatOptions, ChatPrompt, awaiting_reply, chat_prompt
+from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
 from oddsmith.outputs import CompletionOutput, RequestOutput, perplexity_of
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.chat import read_template
+from oddsmith.text.tokenizer import Tokenizer
 
 
-class Plan(NamedTuple):
-    requests: list[tuple[Any, SamplingParams]]
+class RowTask(NamedTuple):
+    asks: list[Ask]
     columns: Callable[[list[RequestOutput]], Row]
-    tokenization: Mapping[str, Any] | None = None
+    tokenization: Mapping[str, object] | None = None
 
 
 def _missing(columns: str) -> InvalidRequestError:
@@ -36,24 +39,32 @@ def check_fields(task: Task, fields: Row, max_logprobs: int) -> None:
     """What can be said of a row's sampling fields without the model."""
     if task == "classify" and fields:
         check.refuse("sampling_params", fields, "left out when rows are classified")
-    for name in fields.keys() - {"logprobs", "prompt_logprobs", "entropy", "detokenize"} if task == "score" else ():
-        check.refuse("sampling_params", name, "logprobs, prompt_logprobs, entropy or detokenize when rows are scored")
+    if task == "score" and (others := fields.keys() - {"logprobs", "prompt_logprobs", "entropy", "detokenize"}):
+        allowed = "logprobs, prompt_logprobs, entropy or detokenize when rows are scored"
+        check.refuse("sampling_params", min(others), allowed)
     for name in fields.keys() & {"logprobs", "prompt_logprobs"}:
         check.logprob_limit(name, getattr(SamplingParams(**{name: fields[name]}), name), max_logprobs)
 
 
-class Planner:
-    def __init__(self, setup: Setup, config: EngineProcessorConfig, defaults: Row, impossible: float) -> None:
-        self._setup, self._tokenizer, self._config = setup, setup.tokenizer, config
+class TaskMaker:
+    def __init__(
+        self,
+        engine: EngineConfig,
+        tokenizer: Tokenizer,
+        config: EngineProcessorConfig,
+        defaults: Row,
+        impossible: float,
+    ) -> None:
+        self._engine, self._tokenizer, self._config = engine, tokenizer, config
         self._defaults, self._impossible = defaults, impossible
         template = config.chat_template_stage.chat_template
         self._template = template and read_template(template)
 
-    def plan(self, row: Row, seed: int) -> Plan:
+    def task(self, row: Row, seed: int) -> RowTask:
         """`seed` is for a row that sets none."""
         check.absent(multimodal_data=row.get("multimodal_data"))
         fields = self._defaults | sampling_fields(row)
-        check_fields(self._config.task_type, fields, self._setup.args.max_logprobs)
+        check_fields(self._config.task_type, fields, self._engine.args.max_logprobs)
         match self._config.task_type:
             case "generate":
                 return self._generate(row, fields, seed)
@@ -62,32 +73,28 @@ class Planner:
             case "classify":
                 return self._classify(row)
 
-    def _messages(self, row: Row) -> list[Any] | None:
+    def _messages(self, row: Row) -> list[Row] | None:
         messages = nested_cell(row, "messages") if self._config.chat_template_stage.enabled else None
         return None if messages is None else check.items("messages", messages)
 
-    def _render(self, messages: list[Any], **options: bool) -> str:
+    def _render(self, messages: list[Row], **options: Unpack[ChatOptions]) -> ChatPrompt:
         variables = self._config.chat_template_stage.chat_template_kwargs
-        return chat_prompt(self._tokenizer, messages, variables, chat_template=self._template, **options)
+        options["chat_template"] = self._template
+        return chat_prompt(self._tokenizer, messages, variables, **options)
 
-    def _awaiting_reply(self, messages: list[Any]) -> str:
-        continues = bool(messages) and isinstance(messages[-1], Mapping) and messages[-1].get("role") == "assistant"
-        return self._render(messages, add_generation_prompt=not continues, continue_final_message=continues)
+    def _awaiting_reply(self, messages: list[Row]) -> ChatPrompt:
+        return self._render(messages, **awaiting_reply(messages))
 
     def _positions(self, logprobs: Logprobs | None) -> list[Row | None] | None:
         return as_positions(logprobs, self._impossible)
 
-    def _generate(self, row: Row, fields: Row, seed: int) -> Plan:
+    def _generate(self, row: Row, fields: Row, seed: int) -> RowTask:
         params = SamplingParams(**fields)
         params.seed = seed if params.seed is None else params.seed
         tokenization = check.mapping("tokenization_kwargs", nested_cell(row, "tokenization_kwargs") or {})
-        prompt: Any
+        prompt: ChatPrompt | Row
         if (messages := self._messages(row)) is not None:
-            prompt, params, tokenization = (
-                self._awaiting_reply(messages),
-                params._for_chat(),
-                CHAT_TOKENIZATION | tokenization,
-            )
+            prompt = self._awaiting_reply(messages)
         else:
             prompt = {"prompt": row.get("prompt"), "prompt_token_ids": nested_cell(row, "tokenized_prompt")}
             if all(value is None for value in prompt.values()):
@@ -115,7 +122,7 @@ class Planner:
                 "seed": (output.seed or 0) % 2**64,
             }
 
-        return Plan([(prompt, params)], columns, tokenization)
+        return RowTask([Ask(prompt, params)], columns, tokenization)
 
     def _to_score(self, row: Row) -> tuple[list[int], list[scoring.Window], list[int]]:
         """All of the row's tokens, the windows that cover them, and the positions that count."""
@@ -126,7 +133,7 @@ class Planner:
             context = "" if row.get("context") is None else row["context"]
             windows = [scoring.pair_window(self._tokenizer, (context, row["continuation"]))]
         elif row.get("text") is not None:
-            length = self._setup.max_model_len
+            length = self._engine.max_model_len
             windows = list(scoring.rolling_windows(self._tokenizer, row["text"], length, length - 1))
         else:
             raise _missing("text, a context and a continuation, or messages")
@@ -134,13 +141,14 @@ class Planner:
         ids = [*first.token_ids, *(token for window in rest for token in window.token_ids[window.context_length :])]
         return ids, windows, list(range(first.context_length, len(ids)))
 
-    def _score(self, row: Row, fields: Row) -> Plan:
+    def _score(self, row: Row, fields: Row) -> RowTask:
         count = fields.get("prompt_logprobs", fields.get("logprobs"))
         ids, windows, positions = self._to_score(row)
-        requests = [(window.token_ids, window.params) for window in windows]
-        for _, params in requests:
-            params.prompt_logprobs, params.entropy = count or 0, fields.get("entropy", False)
-            params.detokenize = fields.get("detokenize", True)
+        wanted = {name: fields[name] for name in ("entropy", "detokenize") if name in fields}
+        asks = [
+            Ask(window.token_ids, dataclasses.replace(window.params, prompt_logprobs=count or 0, **wanted))
+            for window in windows
+        ]
         kept = np.array(positions, int) - windows[0].context_length
 
         def columns(outputs: list[RequestOutput]) -> Row:
@@ -160,15 +168,15 @@ class Planner:
                 "logprobs": listed,
             }
 
-        return Plan(requests, columns)
+        return RowTask(asks, columns)
 
-    def _classify(self, row: Row) -> Plan:
+    def _classify(self, row: Row) -> RowTask:
         labels = check.phrases("labels", check.items("labels", nested_cell(row, "labels")), 4096, check.INT32_MAX)
         if not labels:
             raise _missing("at least one label")
         context = row.get("context")
         if (messages := self._messages(row)) is not None:
-            context = self._tokenizer.encode(self._awaiting_reply(messages), add_special_tokens=False)
+            context = self._awaiting_reply(messages).token_ids(self._tokenizer)
         elif context is None:
             raise _missing("a context, or messages")
         windows = [scoring.pair_window(self._tokenizer, (context, label)) for label in labels]
@@ -185,4 +193,4 @@ class Planner:
                 ],
             }
 
-        return Plan([(window.token_ids, window.params) for window in windows], columns)
+        return RowTask([window.ask() for window in windows], columns)

@@ -3,29 +3,42 @@
 import hashlib
 import math
 import secrets
-import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+from oddsmith.config import EngineArgs
 from oddsmith.data.config import EngineProcessorConfig
 from oddsmith.data.ordered_runner import OrderedRunner
 from oddsmith.data.row_params import as_text
 from oddsmith.data.schema import ERROR, Row, empty_value, output_types, provenance
-from oddsmith.data.tasks import Plan, Planner
-from oddsmith.decoding.continuation import RequestSpec
+from oddsmith.data.tasks import RowTask, TaskMaker
+from oddsmith.decoding.request import Request
 from oddsmith.errors import GenerationError
-from oddsmith.llm_engine import LLMEngine
+from oddsmith.frontend.local import LocalEngine
 from oddsmith.outputs import RequestOutput
 
-# A block ends at the row that takes it past this size, counted as the engine counts results.
-_BLOCK_BYTES = 16 << 20
+_Source = TypeVar("_Source")
+_BYTES_PER_ROW = 1024
 
 
-class Result(NamedTuple):
-    source: Any
-    """Whatever came in with the row."""
+class InputRow(NamedTuple, Generic[_Source]):
+    source: _Source
+    """Whatever the caller wants back with the result."""
+    identity: int
+    cells: Row | Exception
+    """Or why the row could not be read."""
+
+
+class Result(NamedTuple, Generic[_Source]):
+    source: _Source
     columns: Row
     size: int
+
+
+class _AdmittedRow(NamedTuple, Generic[_Source]):
+    row: InputRow[_Source]
+    task: RowTask | Exception
+    requests: list[Request]
 
 
 def row_seed(job_seed: int | None, identity: int) -> int:
@@ -39,60 +52,50 @@ def stable_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
 
 
-def in_blocks(results: Iterable[Result], seconds: float = math.inf) -> Iterator[list[Result]]:
-    block, size, started = [], 0, time.monotonic()
-    for result in results:
-        block.append(result)
-        size += result.size
-        if size >= _BLOCK_BYTES or time.monotonic() - started >= seconds:
-            yield block
-            block, size, started = [], 0, time.monotonic()
-    if block:
-        yield block
-
-
-class Worker:
+class Worker(Generic[_Source]):
     def __init__(self, config: EngineProcessorConfig, defaults: Row, impossible: float = -math.inf) -> None:
         """`defaults` are sampling fields under each row's own. `impossible` is written for a logprob of -inf."""
-        self._engine = engine = LLMEngine(config.model_source, **config.engine_kwargs)
-        self._pump = OrderedRunner(engine, config.max_pending_requests)
-        self._planner = Planner(engine._setup, config, defaults, impossible)
+        self._engine = engine = LocalEngine(EngineArgs(config.model_source, **config.engine_kwargs))
+        self._runner = OrderedRunner[_AdmittedRow[_Source]](engine, config.max_pending_requests)
+        self._tasks = TaskMaker(engine.config, engine.tokenizer, config, defaults, impossible)
         self.types = output_types(config.task_type)
-        self.provenance = provenance(engine._setup, config.task_type)
+        self.provenance = provenance(engine.config, config.task_type)
 
-    def run(self, rows: Iterable[tuple[Any, int, Row | Exception]]) -> Iterator[Result]:
-        """Takes (source, identity, row), where a row that could not be read is its error. Keeps their order."""
-        for (source, identity, plan, specs), outputs in self._pump.run(self._admit(*row) for row in rows):
+    def run(self, rows: Iterable[InputRow[_Source]]) -> Iterator[Result[_Source]]:
+        """Keeps the rows' order."""
+        items = ((admitted, admitted.requests) for admitted in map(self._admit, rows))
+        for (row, task, requests), outputs in self._runner.run(items):
             try:
-                columns = self._columns(plan, specs, outputs)
+                columns = self._columns(task, requests, outputs)
             except Exception as error:  # Its settings may have no JSON, for one.
                 columns = self._failed(error)
-            yield Result(source, columns | {"request_id": identity}, 1024 + sum(spec.result_bytes for spec in specs))
+            size = _BYTES_PER_ROW + sum(request.result_bytes for request in requests)
+            yield Result(row.source, columns | {"request_id": row.identity}, size)
 
-    def _admit(self, source: Any, identity: int, row: Row | Exception) -> tuple[Any, list[RequestSpec]]:
-        if isinstance(row, Exception):
-            return (source, identity, row, []), []
+    def _admit(self, row: InputRow[_Source]) -> _AdmittedRow[_Source]:
+        if isinstance(row.cells, Exception):
+            return _AdmittedRow(row, row.cells, [])
         try:
-            plan = self._planner.plan(row, row_seed(self._engine._setup.args.seed, identity))
-            specs = self._engine._admission.admit_all(plan.requests, plan.tokenization)
+            task = self._tasks.task(row.cells, row_seed(self._engine.config.args.seed, row.identity))
+            return _AdmittedRow(row, task, self._engine.admit_final(task.asks, task.tokenization))
         except Exception as error:  # A cell can hold anything, and must fail only its own row.
-            return (source, identity, error, []), []
-        return (source, identity, plan, specs), specs
+            return _AdmittedRow(row, error, [])
 
-    def _columns(self, plan: Plan | Exception, specs: list[RequestSpec], outputs: list[RequestOutput]) -> Row:
-        if isinstance(plan, Exception):
-            return self._failed(plan)
+    def _columns(self, task: RowTask | Exception, requests: list[Request], outputs: list[RequestOutput]) -> Row:
+        if isinstance(task, Exception):
+            return self._failed(task)
         if error := next((output.error for output in outputs if output.error), None):
-            return self._failed(GenerationError(error)) | (
-                {"seed": specs[0].seed % 2**64} if "seed" in self.types else {}
-            )
-        columns: Row = dict.fromkeys(self.types) | plan.columns(outputs)
+            columns = self._failed(GenerationError(error))
+            if "seed" in columns:
+                columns["seed"] = requests[0].seed % 2**64
+            return columns
+        columns = dict.fromkeys(self.types) | task.columns(outputs)
         metrics = outputs[-1].metrics
         assert metrics is not None
         assert metrics.finished_time is not None
         return columns | {
             "num_input_tokens": len(columns["prompt_token_ids"]),
-            "params": as_text(specs[0].params),
+            "params": as_text(requests[0].params),
             "time_taken_llm": metrics.finished_time - metrics.arrival_time,
             "metrics": vars(metrics),
             ERROR: "",
@@ -100,5 +103,7 @@ class Worker:
 
     def _failed(self, error: Exception) -> Row:
         columns = {name: empty_value(kind) for name, kind in self.types.items()}
-        message = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
-        return columns | {ERROR: message} | ({"finish_reason": "error"} if "finish_reason" in columns else {})
+        columns[ERROR] = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+        if "finish_reason" in columns:
+            columns["finish_reason"] = "error"
+        return columns

@@ -8,12 +8,13 @@ import bisect
 import functools
 import itertools
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from oddsmith.backends.sampler import Edits
+from oddsmith.base.arrays import Indexes
 from oddsmith.decoding.continuation import Continuation, Rule
-from oddsmith.logprobs import Floats
 
 _SCRIPTS_WITHOUT_SPACES = (
     "CJK",
@@ -41,6 +42,10 @@ def _starts_word(before: bytes, word: str) -> bool:
 
 def _ends_word(word: str, after: bytes) -> bool:
     return not (_joins(word[-1]) and _joins(after[:4].decode(errors="replace")[:1]))
+
+
+def _distinct(groups: Iterable[list[int]]) -> Indexes:
+    return np.array(list(set().union(*groups)), np.intp)
 
 
 class BadWords:
@@ -72,26 +77,23 @@ class BadWords:
         return [self._ids[i] for i in indexes if _ends_word(word, self._pieces[i][len(rest) :])]
 
     def rule(self, words: Sequence[str]) -> Rule:
-        always = np.array([token for word in words for token in self._inside(word)], np.intp)
+        always = _distinct(map(self._inside, words))
         # With nothing written, every word is a candidate; so those two cases are worked out once.
-        after_boundary = np.array([token for word in words for token in self._completing(word, 0)], np.intp)
-        after_letter = np.array(
-            [t for word in words if not _joins(word[0]) for t in self._completing(word, 0)], np.intp
-        )
+        after_boundary = _distinct(self._completing(word, 0) for word in words)
+        after_letter = _distinct(self._completing(word, 0) for word in words if not _joins(word[0]))
         begun: dict[bytes, list[str]] = {}
         for word in words:
             for written in range(1, len(word.encode())):
                 begun.setdefault(word.encode()[:written], []).append(word)
         longest = max(map(len, begun), default=0)
 
-        def ban(logits: Floats, continuation: Continuation) -> None:
+        def ban(edits: Edits, continuation: Continuation) -> None:
             text = continuation.detokenizer
             tail = text.text[-longest - 1 :].encode() + text.pending
-            logits[always] = -np.inf
-            logits[after_boundary if _starts_word(tail, "a") else after_letter] = -np.inf
+            edits.banned += always, after_boundary if _starts_word(tail, "a") else after_letter
             for written in range(1, min(longest, len(tail)) + 1):
                 for word in begun.get(tail[-written:], ()):
                     if _starts_word(tail[:-written], word):
-                        logits[self._completing(word, written)] = -np.inf
+                        edits.banned.append(np.array(self._completing(word, written), np.intp))
 
         return ban

@@ -6,17 +6,18 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from oddsmith.backends.native.sampler import Vocabulary
+from oddsmith.backends.sampler import Sampler
+from oddsmith.base.arrays import Floats, Ints
 from oddsmith.base.sequences import shared_length
-from oddsmith.decoding.continuation import Continuation, RequestSpec
+from oddsmith.decoding.continuation import Continuation, Controls
 from oddsmith.decoding.report import NOT_FINITE, as_logprobs
-from oddsmith.decoding.search import NO_TOKEN_LEFT, Choices, Move, Row, Search, Settled
+from oddsmith.decoding.request import Request
+from oddsmith.decoding.search import NO_TOKEN_LEFT, Choices, Move, NextLogits, Search, Settled
 from oddsmith.errors import GenerationError
-from oddsmith.logprobs import Floats, Ints
 
 
 class _Offer(NamedTuple):
-    row: Row
+    row: NextLogits
     tokens: Ints
     gains: Floats
     """The processed logit less the raw log-sum-exp: a mask takes probability away and hands none back."""
@@ -24,8 +25,8 @@ class _Offer(NamedTuple):
 
 
 class BeamSearch(Search):
-    def __init__(self, spec: RequestSpec) -> None:
-        super().__init__(spec, 1)
+    def __init__(self, request: Request, controls: Controls) -> None:
+        super().__init__(request, controls, 1)
         self._live: dict[Continuation, float] = {self.first[0]: 0.0}
         """Best first, each with the sum of its gains."""
         self._offers: dict[Continuation, _Offer] = {}
@@ -34,34 +35,38 @@ class BeamSearch(Search):
         self._endings: set[object] = set()
 
     @classmethod
-    def choose(cls, vocabulary: Vocabulary, rows: Sequence[tuple[Self, Row]], choices: Choices) -> None:
+    def choose(cls, sampler: Sampler, rows: Sequence[tuple[Self, NextLogits]], choices: Choices) -> None:
         for search, group in itertools.groupby(rows, key=lambda pair: pair[0]):
             with search.contained():
-                search._take_offers(vocabulary, [row for _, row in group])
-                if len(search._offers) == len(search._live):
-                    search._end_round(choices)
+                search.offer(sampler, [row for _, row in group], choices)
 
-    def _take_offers(self, vocabulary: Vocabulary, rows: list[Row]) -> None:
-        any_tokens, count = [0] * len(rows), min(2 * self.spec.width, len(rows[0].raw))
-        processed = vocabulary.summarize([row.processed for row in rows], any_tokens, count)
-        raw = vocabulary.summarize([row.raw for row in rows], any_tokens, 0) if self.spec.rules else processed
+    def offer(self, sampler: Sampler, rows: list[NextLogits], choices: Choices) -> None:
+        self._take_offers(sampler, rows)
+        if len(self._offers) == len(self._live):
+            self._end_round(choices)
+
+    def _take_offers(self, sampler: Sampler, rows: list[NextLogits]) -> None:
+        any_tokens, count = [0] * len(rows), min(2 * self.request.width, len(rows[0].raw))
+        processed = sampler.summarize([row.processed for row in rows], any_tokens, count)
+        raw, raw_logits = processed, processed.top_logits
+        if self.controls.rules or self.controls.processors:
+            raw = sampler.summarize([row.raw for row in rows], any_tokens, 0)
+            raw_logits = sampler.gather([row.raw for row in rows], processed.top_ids)
         if np.isnan(raw.log_totals).any() or (np.isnan(processed.log_totals) & (processed.peaks > -np.inf)).any():
             raise GenerationError(NOT_FINITE)
         gains = as_logprobs(processed.top_logits, raw)
-        raw_logprobs = as_logprobs(
-            np.stack([row.raw[ids] for row, ids in zip(rows, processed.top_ids, strict=True)]), raw
-        )
+        raw_logprobs = as_logprobs(raw_logits, raw)
         for offer in map(_Offer, rows, processed.top_ids, gains, raw_logprobs):
             self._offers[offer.row.continuation] = offer
 
     def _end_round(self, choices: Choices) -> None:
-        spec, offers = self.spec, [self._offers.pop(beam) for beam in self._live]
+        request, offers = self.request, [self._offers.pop(beam) for beam in self._live]
         tokens = np.stack([offer.tokens for offer in offers])
         totals = np.stack([offer.gains for offer in offers]) + np.array(list(self._live.values()))[:, None]
         parents, columns = np.nonzero(totals > -np.inf)
         tokens, totals = tokens[parents, columns], totals[parents, columns]
         order = np.lexsort((tokens, parents, -totals))
-        stops = np.isin(tokens[order], list(spec.stop_tokens))
+        stops = np.isin(tokens[order], list(request.stop_tokens))
         moves = [Move(beam, []) for beam in self._live]
         live: dict[Continuation, float] = {}
 
@@ -80,49 +85,53 @@ class BeamSearch(Search):
 
         for candidate in order[stops]:
             extend(candidate)
-        places = spec.width
+        places = request.width
         for candidate in order[~stops]:
-            places -= extend(candidate).finish_reason != "stop"
+            beam = extend(candidate)
+            if beam.finish_reason != "stop":
+                places -= 1
             if not places:
                 break
         if not live and not self._best:
             raise GenerationError(NO_TOKEN_LEFT)
         self._live = live
         choices.moves += moves
-        self.finished |= self._is_decided()
+        if self._is_decided():
+            self.finished = True
 
     def _score(self, total: float, length: int) -> float:
-        return float(total / length**self.spec.params.length_penalty)
+        return float(total / length**self.request.params.length_penalty)
 
     def _finish(self, beam: Continuation, total: float) -> None:
-        ranked = sorted([*self._best, (self._score(total, len(beam.token_ids)), beam)], key=lambda pair: -pair[0])
+        ranked = sorted([*self._best, (self._score(total, beam.num_generated), beam)], key=lambda pair: -pair[0])
         distinct: dict[object, tuple[float, Continuation]] = {}
         for entry in ranked:
             distinct.setdefault(self._identity(entry[1]), entry)
-        self._best = list(distinct.values())[: self.spec.params.n]
-        if self.spec.params.early_stopping:
+        self._best = list(distinct.values())[: self.request.params.n]
+        if self.request.params.early_stopping:
             self._endings.add(self._identity(beam))
 
     def _identity(self, beam: Continuation) -> object:
         """A grammar admits several tokenisations of one text, and they are one answer."""
-        return beam.detokenizer.text if self.spec.grammar else beam
+        return beam.detokenizer.text if self.controls.grammar else beam
 
     def _is_decided(self) -> bool:
-        if not self._live or len(self._endings) >= self.spec.width:
+        if not self._live or len(self._endings) >= self.request.width:
             return True
-        if self.spec.can_raise_logits or len(self._best) < self.spec.params.n:
+        if self.controls.can_raise_logits or len(self._best) < self.request.params.n:
             return False
         # Totals are negative and only fall, so the most that a beam can hope for is a kinder length.
         leader, total = next(iter(self._live.items()))
-        hope = max(self._score(total, length) for length in (len(leader.token_ids) + 1, self.spec.max_tokens))
+        hope = max(self._score(total, length) for length in (leader.num_generated + 1, self.request.max_tokens))
         return hope <= self._best[-1][0]
 
     def settled(self) -> list[Settled]:
         if self.finished and not self.error:
             return [Settled.of(beam, score) for score, beam in self._best]
         beams = [*self._live, *(beam for _, beam in self._best)]
-        tokens = shared_length(min(beam.token_ids for beam in beams), max(beam.token_ids for beam in beams))
+        generated = [beam.generated() for beam in beams]
+        tokens = shared_length(min(generated), max(generated))
         characters = min(beams[0].text_ends[tokens - 1], *(beam.settled_length() for beam in beams)) if tokens else 0
         # Masks can drop beams, and an output is begun only if it is sure to exist.
-        sure = max(1, len(self._best)) if self.spec.can_ban_all else len(beams)
-        return [Settled(beams[0], tokens, characters, finished=False)] * min(sure, self.spec.params.n)
+        sure = max(1, len(self._best)) if self.controls.can_ban_all else len(beams)
+        return [Settled(beams[0], tokens, characters, finished=False)] * min(sure, self.request.params.n)

@@ -3,13 +3,19 @@
 import functools
 import json
 from collections.abc import Collection
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal
 
 from oddsmith.base.checks import in_bytes
+from oddsmith.base.constraints import schema_of
 from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.sampling_params import StructuredOutputsParams
 from oddsmith.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    import llguidance
+
+_Format = Literal["regex", "grammar", "lark", "json_schema"]
 # One space, or a line break and its indentation. With no bound, a model can write blanks until max_tokens.
 _BOUNDED_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,24}"
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -23,7 +29,7 @@ def _brief(message: object) -> str:
 class Matcher:
     """A place in a grammar. llguidance's own never raises, and after an error it allows EOS as if it were done."""
 
-    def __init__(self, matcher: Any) -> None:
+    def __init__(self, matcher: "llguidance.LLMatcher") -> None:
         self._matcher = matcher
         self._check()
 
@@ -57,11 +63,16 @@ class GrammarCompiler:
         self._compile = functools.lru_cache(maxsize=64)(self._compile_anew)
 
     @functools.cached_property
-    def _token_trie(self) -> Any:
+    def _token_trie(self) -> "llguidance.LLTokenizer":
         import llguidance
 
         size = max(self._vocab_size, max(self._tokenizer.get_vocab().values()) + 1)
         return llguidance.LLTokenizer(self._tokenizer.to_json(), size, list(self._eos_ids))
+
+    def warm_up(self) -> None:
+        """Builds the token trie now. That holds the GIL for half a second, which would stall streams."""
+        with suppress(InvalidRequestError):  # A request with a grammar will be told.
+            self.compile(StructuredOutputsParams(regex="a"), "structured_outputs")
 
     def compile(self, constraint: StructuredOutputsParams, param: str) -> Matcher:
         """A matcher at the grammar's start. It is shared: fork it before use."""
@@ -79,7 +90,7 @@ class GrammarCompiler:
             reason = _brief(error).removeprefix("The grammar failed: ")
             raise InvalidRequestError(f"{param} has a {kind} that cannot be used: {reason}", param) from error
 
-    def _compile_anew(self, kind: Any, source: str) -> Matcher:
+    def _compile_anew(self, kind: _Format, source: str) -> Matcher:
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
@@ -89,7 +100,7 @@ class GrammarCompiler:
         return matcher
 
 
-def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
+def _source(constraint: StructuredOutputsParams) -> tuple[_Format, str]:
     if constraint.regex is not None:
         return "regex", constraint.regex
     if constraint.grammar is not None:
@@ -102,7 +113,7 @@ def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
 
 def schema_source(constraint: StructuredOutputsParams) -> str:
     """A JSON constraint as llguidance takes it."""
-    schema = constraint._schema() or {}
+    schema = schema_of(constraint) or {}
     if constraint.disable_additional_properties:
         _close_objects(schema)
     # These replace any options in the schema itself, one of which has unsupported keywords ignored.
@@ -114,7 +125,7 @@ def schema_source(constraint: StructuredOutputsParams) -> str:
     return json.dumps(schema, ensure_ascii=False)
 
 
-def _close_objects(schema: Any) -> None:
+def _close_objects(schema: object) -> None:
     if isinstance(schema, list):
         for part in schema:
             _close_objects(part)

@@ -4,30 +4,35 @@ import importlib.metadata
 import logging
 import pkgutil
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
+from oddsmith.base.arrays import Floats
 from oddsmith.base.checks import shown
-from oddsmith.decoding.continuation import Continuation, Rule
+from oddsmith.base.json_data import JsonObject
+from oddsmith.decoding.continuation import Continuation, Processor
 from oddsmith.errors import GenerationError, InvalidRequestError, first_line
-from oddsmith.logprobs import Floats
 from oddsmith.sampling_params import LogitsProcessor, SamplingParams, takes_prompt
 
 ENTRY_POINT_GROUP = "oddsmith.logits_processors"
 _log = logging.getLogger("oddsmith")
 
 
-def processor_rule(processor: LogitsProcessor) -> Rule:
+def guarded(processor: LogitsProcessor) -> Processor:
     name = f"The logits processor {getattr(processor, '__name__', type(processor).__name__)}"
     with_prompt = takes_prompt(processor)
 
-    def process(logits: Floats, continuation: Continuation) -> None:
+    def call(logits: Floats, continuation: Continuation) -> object:
         # Copies, since a processor may change or keep what it is given.
-        ids = [continuation.spec.prompt_ids[:]] * with_prompt + [continuation.token_ids[:]]
+        if with_prompt:
+            return processor(list(continuation.request.prompt_ids), continuation.generated(), logits.copy())
+        return processor(continuation.generated(), logits.copy())
+
+    def process(logits: Floats, continuation: Continuation) -> None:
         try:
-            returned = processor(*ids, logits.copy())
-            with np.errstate(over="ignore"):
+            with np.errstate(all="ignore"):  # What overflows fails its request; it need not warn too.
+                returned = call(logits, continuation)
                 result = np.asarray(returned, np.float32)
         except (Exception, SystemExit) as error:
             raise GenerationError(f"{name} raised {type(error).__name__}: {first_line(error)}") from error
@@ -45,12 +50,16 @@ def processor_rule(processor: LogitsProcessor) -> Rule:
     return process
 
 
+class Plugin(Protocol):
+    def for_request(self, params: SamplingParams) -> LogitsProcessor | None: ...
+
+
 class Plugins:
     """Engine-wide classes, whose `for_request(params)` returns a logits processor or None."""
 
     def __init__(self, wanted: Sequence[type | str]) -> None:
         installed = [entry.value for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)]
-        self._plugins: list[Any] = []
+        self._plugins: list[Plugin] = []
         self._reported: set[object] = set()
         for source in (*installed, *wanted):
             try:
@@ -76,7 +85,7 @@ class Plugins:
                 raise InvalidRequestError(message, "extra_args") from error
         return [processor for processor in processors if processor is not None]
 
-    def _report_unread(self, extra_args: dict[str, Any]) -> None:
+    def _report_unread(self, extra_args: JsonObject) -> None:
         """A plugin may list its keys in `extra_args`. One that does not might read any."""
         for key in extra_args:
             unread = all(key not in getattr(plugin, "extra_args", [key]) for plugin in self._plugins)

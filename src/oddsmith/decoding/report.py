@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oddsmith.backends.native.sampler import Summary
-from oddsmith.logprobs import Floats, LogprobArrays
+from oddsmith.backends.sampler import Logits, Sampler, Summary
+from oddsmith.base.arrays import Floats
+from oddsmith.logprobs import LogprobArrays
 
 NOT_FINITE = "The logits hold NaN or infinity."
 
@@ -31,15 +32,23 @@ class Report:
     entropy: bool = False
 
     @property
+    def needs_rows(self) -> bool:
+        """Whether a summary of the logits is not enough."""
+        return bool(self.token_ids or self.full_width)
+
+    @property
     def bytes_per_position(self) -> int:
-        return 4 * (3 + 2 * (self.top + len(self.token_ids)) + self.full_width + self.entropy)
+        own_columns = 4 if self.entropy else 3
+        return 4 * (own_columns + 2 * (self.top + len(self.token_ids)) + self.full_width)
 
     @property
     def entries_per_position(self) -> int:
         return 1 + self.top + len(self.token_ids) + self.full_width
 
-    def arrays(self, summary: Summary, tokens: Sequence[int], rows: Sequence[Floats]) -> LogprobArrays:
-        """`rows` are read only for `token_ids` and for the whole vocabulary."""
+    def arrays(
+        self, sampler: Sampler, summary: Summary, tokens: Sequence[int], rows: Sequence[Logits]
+    ) -> LogprobArrays:
+        """`rows` are read only if it `needs_rows`."""
 
         def values(logits: Floats) -> Floats:
             return logits if self.as_logits else as_logprobs(logits, summary)
@@ -47,14 +56,14 @@ class Report:
         top_ids, top_logits = summary.top_ids, summary.top_logits
         if self.token_ids:
             top_ids = np.tile(np.array(self.token_ids, np.int32), (len(tokens), 1))
-            top_logits = np.stack([row[top_ids[0]] for row in rows])
+            top_logits = sampler.gather(rows, top_ids)
         return LogprobArrays(
             token_ids=np.array(tokens, np.int32),
             chosen=values(summary.logits[:, None])[:, 0],
             ranks=summary.ranks,
             top_ids=top_ids,
             top_values=values(top_logits),
-            full=values(np.stack(rows)) if self.full_width else None,
+            full=values(sampler.to_host(rows)) if self.full_width else None,
             entropy=summary.entropies if self.entropy else None,
         )
 

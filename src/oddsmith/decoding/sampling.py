@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from oddsmith.backends.native.sampler import Draw, Vocabulary
-from oddsmith.decoding.continuation import Continuation, RequestSpec
+from oddsmith.backends.sampler import Draw, Logits, Sampler
+from oddsmith.decoding.continuation import Continuation, Controls
 from oddsmith.decoding.report import NOT_FINITE
-from oddsmith.decoding.search import NO_TOKEN_LEFT, Choices, Move, Row, Search, Settled
-from oddsmith.engine.proposers import Drafter
+from oddsmith.decoding.request import Request
+from oddsmith.decoding.search import NO_TOKEN_LEFT, Choices, Move, NextLogits, Search, Settled
 
 
 def uniform(seed: int, position: int) -> float:
@@ -21,54 +21,62 @@ def uniform(seed: int, position: int) -> float:
 
 
 def _draw(sample: Continuation) -> Draw:
-    spec, params = sample.spec, sample.spec.params
-    number = uniform(spec.seed + sample.index, len(spec.prompt_ids) + len(sample.token_ids))
-    rewrite = spec.report is not None and spec.report.processed
+    request, params = sample.request, sample.request.params
+    number = uniform(request.seed + sample.index, len(sample.token_ids))
+    rewrite = request.report is not None and request.report.processed
     return Draw(params.temperature, params.min_p, params.top_k, params.top_p, number, rewrite)
 
 
-def _forced(sample: Continuation, most: int = 1) -> list[int]:
-    start = len(sample.token_ids)
-    return (sample.spec.params.forced_token_ids or [])[start : start + max(0, most)]
+def forced_tokens(sample: Continuation, most: int) -> list[int]:
+    """The next of `forced_token_ids`."""
+    forced = sample.request.params.forced_token_ids
+    return forced[sample.num_generated : sample.num_generated + most] if forced else []
+
+
+def _why_no_token(sampler: Sampler, logits: Logits) -> str:
+    every_token_is_banned = (sampler.to_host([logits]) == -np.inf).all()
+    return NO_TOKEN_LEFT if every_token_is_banned else NOT_FINITE
 
 
 class Sampling(Search):
-    def __init__(self, spec: RequestSpec) -> None:
-        super().__init__(spec, spec.width)
-        self._unfinished = spec.width
-        self._drafters: dict[Continuation, Drafter] = {}
-
-    def draft(self, continuation: Continuation, tokens: list[int], most: int) -> list[int]:
-        if forced := _forced(continuation, min(most, self.spec.max_tokens - len(continuation.token_ids) - 1)):
-            return forced
-        if continuation not in self._drafters:
-            self._drafters[continuation] = Drafter(continuation)
-        return self._drafters[continuation].draft(tokens, most)
+    def __init__(self, request: Request, controls: Controls) -> None:
+        super().__init__(request, controls, request.width)
+        self._unfinished = request.width
 
     @classmethod
-    def choose(cls, vocabulary: Vocabulary, rows: Sequence[tuple[Self, Row]], choices: Choices) -> None:
+    def choose(cls, sampler: Sampler, rows: Sequence[tuple[Self, NextLogits]], choices: Choices) -> None:
         for search, row in rows:  # Before the draw, whose filters do not apply to a forced token.
-            for token in _forced(row.continuation):
-                if row.processed[token] == -np.inf:
+            for token in forced_tokens(row.continuation, 1):
+                if sampler.gather([row.processed], np.array([[token]], np.int32)) == -np.inf:
                     search.fail(f"forced_token_ids has token {token} where the request's other controls rule it out.")
-        rows = [(search, row) for search, row in rows if not search.finished]
-        tokens = vocabulary.draw([row.processed for _, row in rows], [_draw(row.continuation) for _, row in rows])
+        if not (rows := [(search, row) for search, row in rows if not search.finished]):
+            return
+        tokens = sampler.draw([row.processed for _, row in rows], [_draw(row.continuation) for _, row in rows])
         for (search, row), token in zip(rows, tokens, strict=True):
             if token < 0:
-                search.fail(NO_TOKEN_LEFT if row.processed.max() == -np.inf else NOT_FINITE)
+                search.fail(_why_no_token(sampler, row.processed))
                 continue
             with search.contained():
-                sample = row.continuation
-                sample.append(*_forced(sample) or [token])
-                choices.chosen.append((search, row))
-                choices.moves.append(Move(sample, [] if sample.finish_reason else [sample]))
-                search._unfinished -= sample.finish_reason is not None
-                search.finished |= not search._unfinished
+                search.extend(row, token, choices)
+
+    def extend(self, row: NextLogits, drawn: int, choices: Choices) -> None:
+        sample = row.continuation
+        forced = forced_tokens(sample, 1)
+        sample.append(forced[0] if forced else drawn)
+        choices.chosen.append((self, row))
+        if not sample.finish_reason:
+            choices.moves.append(Move(sample, [sample]))
+            return
+        choices.moves.append(Move(sample, []))
+        self._unfinished -= 1
+        if not self._unfinished:
+            self.finished = True
 
     def settled(self) -> list[Settled]:
-        n = self.spec.params.n
-        if not self.spec.ranked:
+        n = self.request.params.n
+        if not self.request.ranked:
             return [Settled.of(sample) for sample in self.first]
         if self._unfinished or self.error:
             return [Settled(sample, 0, 0, finished=False) for sample in self.first[:n]]
-        return [Settled.of(sample) for sample in sorted(self.first, key=lambda s: -s.cumulative_logprob)[:n]]
+        best_first = sorted(self.first, key=lambda sample: -sample.cumulative_logprob)
+        return [Settled.of(sample) for sample in best_first[:n]]

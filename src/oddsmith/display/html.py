@@ -1,21 +1,16 @@
 """Self-contained HTML. The templates escape every value."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
-from oddsmith.display.tokens import LEGEND, SHADES, Token, percent, printable
+from oddsmith.display.tokens import LEGEND, SHADES, percent, printable
 
-NOTEBOOK_TOKENS = 2000
-
-
-class Passage(NamedTuple):
-    caption: str
-    tokens: Sequence[Token]
+if TYPE_CHECKING:
+    import jinja2
 
 
 @functools.cache
-def _templates() -> Any:
+def _templates() -> "jinja2.Environment":
     import jinja2
 
     loader = jinja2.PackageLoader("oddsmith.display")
@@ -25,9 +20,5 @@ def _templates() -> Any:
     return environment
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     return str(_templates().get_template(f"{template}.html").render(**values))
-
-
-def for_notebook(passages: Sequence[Passage], most: int = 20) -> str:
-    return render("notebook", passages=passages[:most], more=max(0, len(passages) - most), longest=NOTEBOOK_TOKENS)

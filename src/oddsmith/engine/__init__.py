@@ -1,1 +1,1 @@
-"""Admission, scheduling, the caches and the step."""
+"""The core with its scheduler, caches and speculation; the driver; and the engine process."""

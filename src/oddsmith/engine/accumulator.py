@@ -1,142 +1,185 @@
-"""The parent's record of a request that runs in the engine process."""
+"""Joins a request's deltas into its outputs, for every front door.
+
+It holds the result once, however slowly that is read: a late reader just gets a larger delta. A request that is
+replayed starts again from its prompt. What comes a second time is checked against the first, and dropped.
+"""
 
 import dataclasses
-import pickle
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from oddsmith.base import checks as check
-from oddsmith.decoding.continuation import RequestSpec
-from oddsmith.engine.messages import Add, Piece, Progress
-from oddsmith.errors import EngineDeadError
-from oddsmith.frontend.prompts import TokensPrompt
-from oddsmith.logprobs import LogprobArrays
+from oddsmith.decoding.request import Request
+from oddsmith.engine.deltas import Delta, Piece, Start
+from oddsmith.logprobs import CONTEXT_TOKENS, FlatLogprobs, LogprobArrays, Logprobs, concatenate
 from oddsmith.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from oddsmith.sampling_params import RequestOutputKind
 
 _DIVERGED = "The engine restarted, and the request did not repeat its tokens. Its logits processors must be pure."
 
 
+def _last_rows(parts: Sequence[LogprobArrays], count: int) -> list[LogprobArrays]:
+    rows = []
+    for part in reversed(parts):
+        if count <= 0:
+            break
+        rows.append(part if len(part) <= count else part[len(part) - count :])
+        count -= len(part)
+    return rows[::-1]
+
+
+def _joined(parts: list[LogprobArrays], new: list[LogprobArrays]) -> list[LogprobArrays]:
+    """Parts merge as the digits of a binary counter carry, so a long output has few and is seldom copied."""
+    parts = [*parts, *new]
+    while len(parts) > 1 and parts[-1].full is None and len(parts[-2]) <= len(parts[-1]):
+        parts[-2:] = [concatenate(parts[-2:])]
+    return parts
+
+
 @dataclasses.dataclass
 class _Track:
-    """One output so far, and how much of it the reader and the current engine process have each passed."""
+    """One output so far, and how much of it has been read."""
 
     whole: CompletionOutput
     logprobs: list[LogprobArrays] = dataclasses.field(default_factory=list)
-    """One row for each token."""
-    read: tuple[int, int] = (0, 0)
-    computed: tuple[int, int] = (0, 0)
+    tokens_read: int = 0
+    characters_read: int = 0
 
-    def add(self, piece: Piece) -> bool:
-        """Takes what is new in a piece. False if the rest contradicts what came before a restart."""
-        whole, (tokens, characters) = self.whole, self.computed
-        self.computed = tokens + len(piece.token_ids), characters + len(piece.text)
-        old_tokens, old_text = whole.token_ids[tokens : self.computed[0]], whole.text[characters : self.computed[1]]
-        if piece.token_ids[: len(old_tokens)] != old_tokens or not piece.text.startswith(old_text):
-            return False
-        if piece.finish_reason not in (None, "error") and self.computed[0] < len(whole.token_ids):
-            return False
-        if not whole.finish_reason and self.computed[0] >= len(whole.token_ids):
-            whole.token_ids += piece.token_ids[len(old_tokens) :]
-            whole.text += piece.text[len(old_text) :]
-            if piece.logprobs:
-                self.logprobs += [piece.logprobs[i : i + 1] for i in range(len(old_tokens), len(piece.logprobs))]
-            whole.cumulative_logprob, whole.score = piece.cumulative_logprob, piece.score
-            whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
-        return True
+    def contradicts(self, piece: Piece) -> bool:
+        whole, end = self.whole, piece.token_start + len(piece.token_ids)
+        old_tokens = whole.token_ids[piece.token_start : end]
+        old_text = whole.text[piece.text_start : piece.text_start + len(piece.text)]
+        ends_early = piece.finish_reason not in (None, "error") and end < len(whole.token_ids)
+        return ends_early or piece.token_ids[: len(old_tokens)] != old_tokens or not piece.text.startswith(old_text)
+
+    def add(self, piece: Piece) -> None:
+        """Each field catches up on its own, so a replay also mends a call that Ctrl-C cut short."""
+        whole, end = self.whole, piece.token_start + len(piece.token_ids)
+        if whole.finish_reason or end < len(whole.token_ids):
+            return
+        whole.token_ids += piece.token_ids[len(whole.token_ids) - piece.token_start :]
+        whole.text += piece.text[len(whole.text) - piece.text_start :]
+        if piece.logprobs:
+            self.logprobs = _joined(self.logprobs, _last_rows(piece.logprobs, end - sum(map(len, self.logprobs))))
+        whole.cumulative_logprob, whole.score = piece.cumulative_logprob, piece.score
+        whole.stop_reason, whole.finish_reason = piece.stop_reason, piece.finish_reason
+
+    def is_behind(self, piece: Piece) -> bool:
+        """Whether the piece has anything that has not been read."""
+        return (
+            piece.token_start + len(piece.token_ids) > self.tokens_read
+            or piece.text_start + len(piece.text) > self.characters_read
+            or (piece.finish_reason is not None and self.whole.finish_reason is None)
+        )
 
 
-class Transcript:
-    """It holds the result once, however slowly that is read: a late reader just gets a larger delta."""
-
-    def __init__(self, spec: RequestSpec, name: str, priority: int, token_bytes: Callable[[int], bytes]) -> None:
-        self.spec, self.name, self._token_bytes = spec, name, token_bytes
-        params = dataclasses.replace(spec.params, seed=spec.seed, output_kind=RequestOutputKind.DELTA)
-        prompt = TokensPrompt(prompt_token_ids=spec.prompt_ids)
-        if spec.cache_salt is not None:
-            prompt["cache_salt"] = spec.cache_salt
-        params.truncate_prompt_tokens = None
-        slow = bool(spec.grammar or params.bad_words or params.logits_processors or params.extra_args)
-        self.add = Add(uuid.uuid4().hex, prompt, pickle.dumps(params), check.priority(priority), time.time(), slow)
-        self.crashes = 0
+class Accumulator:
+    def __init__(
+        self,
+        request: Request,
+        name: str,
+        token_bytes: Callable[[int], bytes],
+        on_readable: Callable[["Accumulator"], None],
+        arrival_time: float | None = None,
+    ) -> None:
+        self.request, self.name = request, name
         self.finished = False
-        self.error: str | None = None
-        self.failure: EngineDeadError | None = None
+        self._token_bytes = token_bytes if request.params.detokenize else None
+        self._on_readable = on_readable
+        self._kind = request.params.output_kind
+        self._error: str | None = None
+        self._failure: Exception | None = None
         self._tracks: dict[int, _Track] = {}
         self._unread: set[int] = set()
-        self._first: Progress | None = None
-        self._metrics = RequestMetrics(self.add.arrival_time)
+        self._start = Start(None, 0, None, None)
+        self._arrival_time = arrival_time or time.time()
+        self._finished_time: float | None = None
         self._has_been_read = self._read_to_end = False
 
-    def _track(self, index: int) -> _Track:
-        if index not in self._tracks:
-            self._tracks[index] = _Track(CompletionOutput(index, "", [], None, None))
-        return self._tracks[index]
-
-    def rewind(self) -> None:
-        """The next progress will come from a new process, which starts again from the prompt."""
-        for track in self._tracks.values():
-            track.computed = (0, 0)
-
-    def record(self, progress: Progress) -> None:
-        if self._first is None:
-            self._first, self._metrics = progress, progress.metrics or self._metrics
-        for piece in progress.pieces:
+    def record(self, delta: Delta) -> None:
+        if delta.start and self._start.first_scheduled_time is None:
+            self._start = delta.start
+        for piece in delta.pieces:
             track = self._track(piece.output)
-            before = len(track.whole.token_ids), len(track.whole.text), track.whole.finish_reason
-            if not track.add(piece):
+            if track.contradicts(piece):
                 self.end("error", _DIVERGED)
                 return
-            if before != (len(track.whole.token_ids), len(track.whole.text), track.whole.finish_reason):
+            if track.is_behind(piece):
                 self._unread.add(piece.output)
-        if progress.finished:
-            self.end("error" if progress.error else "stop", progress.error)
+            track.add(piece)
+        if delta.finished:
+            self.end("error" if delta.error else "stop", delta.error)
+        else:
+            self.announce()
 
     def end(self, reason: str, error: str | None = None) -> None:
         """Gives `reason` to the outputs that have none yet."""
-        self.finished, self.error, self._metrics.finished_time = True, error, time.time()
-        searching = self.spec.params.use_beam_search  # It may return fewer than n.
-        for index in list(self._tracks) or [0] if searching else range(self.spec.params.n):
+        for index in self._indexes() or [0]:
             whole = self._track(index).whole
             if not whole.finish_reason:
-                whole.finish_reason, whole.stop_reason = reason, error
                 self._unread.add(index)
+                whole.stop_reason, whole.finish_reason = error, reason
+        self._error, self._finished_time, self.finished = error, time.time(), True
+        self.announce()
+
+    def fail(self, failure: Exception) -> None:
+        """The reader gets this in place of an output."""
+        self._failure, self.finished = failure, True
+        self.announce()
+
+    def announce(self) -> None:
+        if self.readable:
+            self._on_readable(self)
 
     @property
     def readable(self) -> bool:
         if self.finished:
             return not self._read_to_end
-        return bool(self._unread) and self.spec.params.output_kind is not RequestOutputKind.FINAL_ONLY
+        return bool(self._unread) and self._kind is not RequestOutputKind.FINAL_ONLY
 
     def read(self) -> RequestOutput:
-        if self.failure:
-            raise self.failure
-        spec, first = self.spec, self._first
-        delta = spec.params.output_kind is RequestOutputKind.DELTA
-        scores = None if first is None or (delta and self._has_been_read) else first.prompt_logprobs
-        outputs = [
-            self._read_track(self._tracks[index], delta) for index in sorted(self._unread if delta else self._tracks)
-        ]
+        if self._failure:
+            raise self._failure
+        request, start, is_delta = self.request, self._start, self._kind is RequestOutputKind.DELTA
+        scores = None if is_delta and self._has_been_read else start.prompt_logprobs
+        indexes = sorted(self._unread) if is_delta else self._indexes()
+        times = self._arrival_time, start.first_scheduled_time, start.first_token_time, self._finished_time
+        output = RequestOutput(
+            request_id=self.name,
+            prompt=request.prompt,
+            prompt_token_ids=list(request.prompt_ids),
+            prompt_logprobs=None if scores is None else self._view(scores),
+            outputs=[self._read_track(self._track(index), is_delta) for index in indexes],
+            finished=self.finished,
+            metrics=RequestMetrics(*times),
+            num_cached_tokens=start.num_cached_tokens,
+            seed=request.seed,
+            error=self._error,
+        )
         self._unread.clear()
         self._has_been_read, self._read_to_end = True, self.finished
-        return RequestOutput(
-            request_id=self.name,
-            prompt=spec.prompt,
-            prompt_token_ids=spec.prompt_ids,
-            prompt_logprobs=None if scores is None else spec.view([scores], self._token_bytes),
-            outputs=outputs,
-            finished=self.finished,
-            metrics=RequestMetrics(**vars(self._metrics)),
-            num_cached_tokens=first.num_cached_tokens if first else 0,
-            seed=spec.seed,
-            error=self.error,
-        )
-
-    def _read_track(self, track: _Track, delta: bool) -> CompletionOutput:
-        whole, (tokens, characters) = track.whole, track.read if delta else (0, 0)
-        track.read = len(whole.token_ids), len(whole.text)
-        output = CompletionOutput(**vars(whole))
-        output.text, output.token_ids = whole.text[characters:], whole.token_ids[tokens:]
-        output.logprobs = self.spec.output_view(track.logprobs[tokens:], whole.token_ids, tokens, self._token_bytes)
         return output
+
+    def _indexes(self) -> Sequence[int]:
+        """A beam search may return fewer than n."""
+        return sorted(self._tracks) if self.request.params.use_beam_search else range(self.request.params.n)
+
+    def _track(self, index: int) -> _Track:
+        if index not in self._tracks:
+            total = 0.0 if self.request.report and not self.request.ranked else None
+            self._tracks[index] = _Track(CompletionOutput(index, "", [], total, None))
+        return self._tracks[index]
+
+    def _read_track(self, track: _Track, is_delta: bool) -> CompletionOutput:
+        whole = track.whole
+        tokens, characters = (track.tokens_read, track.characters_read) if is_delta else (0, 0)
+        track.tokens_read, track.characters_read = len(whole.token_ids), len(whole.text)
+        output = dataclasses.replace(whole, text=whole.text[characters:], token_ids=whole.token_ids[tokens:])
+        if report := self.request.report:
+            rows = _last_rows(track.logprobs, len(output.token_ids)) or [report.unscored([])]
+            output.logprobs = self._view(rows, whole.token_ids[max(0, tokens - CONTEXT_TOKENS) : tokens])
+        return output
+
+    def _view(self, parts: Sequence[LogprobArrays], context: Sequence[int] = ()) -> Logprobs:
+        kind = FlatLogprobs if self.request.params.flat_logprobs else Logprobs
+        report = self.request.report or self.request.prompt_report
+        return kind(parts, self._token_bytes, context, bool(report and report.as_logits))

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from oddsmith.base.arithmetic import ceil_div
 from oddsmith.base.sequences import shared_length
 
 
@@ -28,8 +29,17 @@ class Block:
     """Once it is full, the prefix of the blocks that follow it."""
 
 
-def root_key(salt: str | None) -> bytes:
-    return b"unsalted" if salt is None else hashlib.sha256(salt.encode()).digest()
+def _key(domain: bytes, value: bytes) -> bytes:
+    """Each kind of value has a domain of its own, so no salt can spell the key of a block or of another root."""
+    return hashlib.sha256(domain + b"\0" + value).digest()
+
+
+def shared_root(salt: str | None) -> bytes:
+    return _key(b"unsalted", b"") if salt is None else _key(b"salt", salt.encode())
+
+
+def private_root(request_id: int) -> bytes:
+    return _key(b"request", str(request_id).encode())
 
 
 class BlockPool:
@@ -53,6 +63,9 @@ class BlockPool:
     @property
     def available(self) -> int:
         return self.capacity - self.held
+
+    def blocks_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self.block_size)
 
     def allocate(self) -> Block:
         """An empty block: one whose memory is touched already, else a new one, else the stalest in the cache."""
@@ -88,7 +101,7 @@ class BlockPool:
         block.prefix, block.tokens = prefix, tuple(tokens)
         bisect.insort(self._by_prefix.setdefault(prefix, []), (block.tokens, block.id))
         if len(tokens) == self.block_size:
-            block.key = hashlib.sha256(prefix + array("i", tokens).tobytes()).digest()
+            block.key = _key(b"block", prefix + array("i", tokens).tobytes())
 
     def find(self, prefix: bytes, tokens: Sequence[int]) -> tuple[list[Block], int]:
         """The blocks that hold the longest known start of `tokens`, and its length."""

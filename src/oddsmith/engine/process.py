@@ -1,7 +1,7 @@
-"""The engine in a child process. Run as `python -m oddsmith.engine.process FD`, where FD is a socket to the parent.
+"""The core in a child process. Run as `python -m oddsmith.engine.process FD`, where FD is a socket to the parent.
 
-The parent sends the engine's options, then `Add` and `Abort` commands. The child answers with None once
-it is ready (or with the error that stopped it), then with an `Update` after each step.
+The parent sends the engine's config, then `Submit` and `Abort` commands. The child answers with None once it is ready
+(or with the error that stopped it), then with an `Update` after each step.
 """
 
 import os
@@ -12,54 +12,67 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
-from oddsmith.decoding.continuation import RequestSpec
-from oddsmith.engine.messages import Abort, Add, Progress, Update
+from oddsmith.decoding.request import Request
+from oddsmith.engine.core import EngineCore
+from oddsmith.engine.deltas import Delta
+from oddsmith.engine.messages import Abort, Refuse, Submit, Update
+from oddsmith.engine.resolve import EngineConfig
+from oddsmith.engine.startup import control_compiler, load_runner
 from oddsmith.errors import ModelLoadError, OddsmithError, first_line
-from oddsmith.llm_engine import LLMEngine
 
 
-class _Worker:
-    def __init__(self, engine: LLMEngine, connection: Connection, inbox: "queue.SimpleQueue[object]") -> None:
-        self._engine, self._connection, self._inbox = engine, connection, inbox
-        self._admitting: set[str] = set()
-        self._refused: list[Progress] = []
+class _Compiled(NamedTuple):
+    requests: list[Request]
+
+
+class _CoreServer:
+    def __init__(self, config: EngineConfig, connection: Connection, inbox: "queue.SimpleQueue[object]") -> None:
+        self._compiler = control_compiler(config, config.model.checkpoint.load_tokenizer())
+        self._core = EngineCore(config, load_runner(config), self._compiler, always_streams=True)
+        self._compiler.grammars.warm_up()
+        self._connection, self._inbox = connection, inbox
+        self._compiling: set[int] = set()
+        self._refusals: list[Delta] = []
         self._helpers = ThreadPoolExecutor(4)
 
-    def run(self) -> None:
-        engine = self._engine
+    def serve(self) -> None:
         while True:
-            if not engine.has_unfinished_requests():
+            if not len(self._core):
                 self._handle(self._inbox.get())
             while not self._inbox.empty():
                 self._handle(self._inbox.get())
-            progress = [*self._refused, *map(Progress.of, engine.step())]
-            self._refused.clear()
-            self._connection.send(Update(progress, engine.get_stats()))
+            deltas, self._refusals = [*self._refusals, *self._core.step()], []
+            self._connection.send(Update(deltas, self._core.stats()))
 
     def _handle(self, message: object) -> None:
         match message:
+            case Submit():
+                self._compiling.update(message.request_ids)
+                if message.slow_to_compile:  # Meanwhile, the others keep stepping.
+                    self._helpers.submit(lambda: self._inbox.put(self._compile(message)))
+                else:
+                    self._handle(self._compile(message))
+            case _Compiled(requests):
+                self._core.submit([request for request in requests if request.id in self._compiling])
+                self._compiling.difference_update(request.id for request in requests)
+            case Refuse(ids, reason):
+                self._compiling.difference_update(ids)
+                error = f"The engine process could not take the request: {reason}"
+                self._refusals += [Delta(id, [], finished=True, error=error) for id in ids]
             case Abort(ids):
-                self._admitting.difference_update(ids)
-                self._engine.abort_request(ids)
-            case Add():
-                self._admitting.add(message.id)
-                if message.slow_to_admit:  # Meanwhile, the others keep stepping.
-                    self._helpers.submit(lambda: self._inbox.put((message, self._admit(message))))
-                else:
-                    self._handle((message, self._admit(message)))
-            case (Add() as add, admitted) if add.id in self._admitting:
-                self._admitting.remove(add.id)
-                if isinstance(admitted, RequestSpec):
-                    self._engine._submit(add.id, admitted, add.priority, add.arrival_time)
-                else:
-                    self._refused.append(Progress(add.id, [], finished=True, error=str(admitted)))
+                self._compiling.difference_update(ids)
+                self._core.abort(ids)
 
-    def _admit(self, add: Add) -> RequestSpec | str:
+    def _compile(self, message: Submit) -> _Compiled | Refuse:
+        """The compiler keeps the controls, for the core to find."""
         try:
-            return self._engine._admission.admit(add.prompt, pickle.loads(add.params))
+            requests: list[Request] = pickle.loads(message.requests)
+            list(self._compiler.compile(requests))
         except Exception as error:
-            return f"The engine process could not take the request: {first_line(error)}"
+            return Refuse(message.request_ids, first_line(error))
+        return _Compiled(requests)
 
 
 def _listen(connection: Connection, inbox: "queue.SimpleQueue[object]", parent: int) -> None:
@@ -76,16 +89,15 @@ def main() -> None:
     # The engine takes the GIL back after every op; a helper thread must not keep it for the default 5 ms.
     sys.setswitchinterval(1e-4)
     connection, inbox = Connection(int(sys.argv[1])), queue.SimpleQueue[object]()
-    sys.path[:], parent, options = connection.recv()
+    sys.path[:], parent, config = connection.recv()
     threading.Thread(target=_listen, args=(connection, inbox, parent), daemon=True).start()
     try:
-        engine = LLMEngine.from_engine_args(pickle.loads(options))
+        server = _CoreServer(pickle.loads(config), connection, inbox)
     except Exception as error:
         connection.send(error if isinstance(error, OddsmithError) else ModelLoadError(first_line(error)))
         return
-    engine._admission.warm_up()
     connection.send(None)
-    _Worker(engine, connection, inbox).run()
+    server.serve()
 
 
 if __name__ == "__main__":

@@ -2,69 +2,64 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
-from oddsmith.backends.native.sampler import Summary, Vocabulary
+from oddsmith.backends.sampler import Logits, Summary
+from oddsmith.decoding.continuation import Continuation
 from oddsmith.decoding.report import NOT_FINITE, Report
-from oddsmith.engine.request import Request
-from oddsmith.engine.runner import CACHED_TOP, Runner
+from oddsmith.engine.active_request import ActiveRequest
+from oddsmith.engine.runner import Runner, slots_of
 from oddsmith.engine.scheduler import Sequence
-from oddsmith.logprobs import Floats
+from oddsmith.engine.score_cache import CACHED_TOP
 
 
 class _Scoring:
     """The positions of one prompt that have been computed and not yet scored."""
 
-    def __init__(self, runner: Runner, request: Request, report: Report, sequence: Sequence) -> None:
-        self._runner, self._request, self._report = runner, request, report
-        # A token is scored by the position before it.
-        self._tokens = np.array(request.spec.prompt_ids[request.scored : sequence.computed + 1], np.int32)
-        self._slots = np.array(
-            runner.slots(sequence.blocks, request.scored - 1, request.scored - 1 + len(self._tokens))
-        )
-        self._cacheable = report.top <= CACHED_TOP and not report.full_width
-        self._known = runner.scores[self._slots]
-        usable = (self._known["depth"] > report.top) & (self._known["token"] == self._tokens) & self._cacheable
-        self._missing = np.flatnonzero(~usable)
+    def __init__(self, runner: Runner, active: ActiveRequest, report: Report, sequence: Sequence[Continuation]) -> None:
+        self._runner, self._active, self._report = runner, active, report
+        self._tokens = np.array(active.request.prompt_ids[active.scored : sequence.computed + 1], np.int32)
+        first = active.scored - 1  # A token is scored by the position before it.
+        self._slots = np.array(slots_of(sequence.blocks, first, first + len(self._tokens)), np.intp)
+        self._known: Summary | None = None
+        self._missing = np.arange(len(self._tokens))
+        if report.top <= CACHED_TOP and not report.needs_rows:
+            self._known, is_known = runner.scores.look_up(self._slots, self._tokens, report.top)
+            self._missing = np.flatnonzero(~is_known)
         self.missing_slots: list[int] = self._slots[self._missing].tolist()
 
-    def finish(self, vocabulary: Vocabulary, logits: Iterator[Floats]) -> None:
+    def finish(self, logits: Iterator[Logits]) -> None:
         """Takes a row from `logits` for each missing slot."""
-        top, known = self._report.top, self._known
-        for start in range(0, len(self._missing), self._runner.slice_rows):
-            positions = self._missing[start : start + self._runner.slice_rows]
-            rows, tokens = list(itertools.islice(logits, len(positions))), self._tokens[positions].tolist()
-            summary = vocabulary.summarize(rows, tokens, top)
-            if self._cacheable:
-                for name, column in summary._asdict().items():
-                    self._column(name)[positions] = column
-            else:
-                self._deliver(summary, tokens, rows)
-        if self._cacheable:
-            known["depth"][self._missing], known["token"] = top + 1, self._tokens
-            self._runner.scores[self.missing_slots] = known[self._missing]
-            self._deliver(Summary(*(self._column(name).copy() for name in Summary._fields)), self._tokens.tolist(), [])
+        runner = self._runner
+        for start in range(0, len(self._missing), runner.slice_rows):
+            positions = self._missing[start : start + runner.slice_rows]
+            rows, tokens = list(itertools.islice(logits, len(positions))), self._tokens[positions]
+            summary = runner.sampler.summarize(rows, tokens.tolist(), self._report.top)
+            if self._known is None:
+                self._deliver(summary, tokens.tolist(), rows)
+                continue
+            runner.scores.store(self._slots[positions], tokens, summary)
+            for known, new in zip(self._known, summary, strict=True):
+                known[positions] = new
+        if self._known is not None:
+            self._deliver(self._known, self._tokens.tolist(), [])
 
-    def _column(self, name: str) -> Any:
-        column = self._known[name]
-        return column[:, : self._report.top] if column.ndim == 2 else column
-
-    def _deliver(self, summary: Summary, tokens: list[int], rows: list[Floats]) -> None:
+    def _deliver(self, summary: Summary, tokens: list[int], rows: list[Logits]) -> None:
         if np.isnan(summary.log_totals).any():
-            self._request.search.fail(NOT_FINITE)
-        self._request.add_prompt_scores(self._report.arrays(summary, tokens, rows))
+            self._active.search.fail(NOT_FINITE)
+        self._active.add_prompt_scores(self._report.arrays(self._runner.sampler, summary, tokens, rows))
 
 
-def score_prompts(runner: Runner, vocabulary: Vocabulary, furthest: Mapping[Request, Sequence]) -> None:
+def score_prompts(runner: Runner, furthest: Mapping[ActiveRequest, Sequence[Continuation]]) -> None:
     """Scores each request's prompt as far as the given sequence has computed it."""
-    scorings = [
-        _Scoring(runner, request, request.spec.prompt_report, sequence)
-        for request, sequence in furthest.items()
-        if request.spec.prompt_report and request.scored < min(len(request.spec.prompt_ids), sequence.computed + 1)
-    ]
+    scorings = []
+    for active, sequence in furthest.items():
+        report, scorable = active.request.prompt_report, min(len(active.request.prompt_ids), sequence.computed + 1)
+        if report and active.scored < scorable:
+            scorings.append(_Scoring(runner, active, report, sequence))
     # One stream for all of them, so that short ones share a pass over the output layer.
-    rows = itertools.chain.from_iterable(runner.logits([slot for s in scorings for slot in s.missing_slots]))
+    slots = [slot for scoring in scorings for slot in scoring.missing_slots]
+    rows = itertools.chain.from_iterable(runner.logits(slots))
     for scoring in scorings:
-        scoring.finish(vocabulary, rows)
+        scoring.finish(rows)

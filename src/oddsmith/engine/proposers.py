@@ -1,48 +1,80 @@
-"""Guesses at a sample's next tokens, for the engine to compute ahead.
-
-A guess never changes a result. Each token is still chosen from its own logits with its own random number, and what
-was computed for a guess is used only if the choice agrees.
-"""
+"""Where the speculator's guesses come from."""
 
 import itertools
 import sys
+import weakref
+from dataclasses import dataclass
+from typing import Protocol
 
 from oddsmith.decoding.continuation import Continuation
+from oddsmith.decoding.sampling import forced_tokens
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 
 
-class Drafter:
-    def __init__(self, sample: Continuation) -> None:
-        self._sample = sample
-        self._text = ""
-        """A character for each token, since strings can be searched quickly."""
-        self._doubt = 0
-        """How many of the shorter matches to pass over. Each wasted guess adds one, so misses soon cost nothing."""
-        self._last_guess: tuple[int, int] | None = None
+class Proposer(Protocol):
+    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
+        """At most so many tokens. `draft` is what the proposers before this one came to; it may keep or amend that."""
 
-    def draft(self, tokens: list[int], most: int) -> list[int]:
-        """`tokens` are the prompt's and the sample's."""
-        sample = self._sample
-        most = min(most, sample.spec.max_tokens - len(sample.token_ids) - 1)
-        if most <= 0:
-            return []
-        if self._last_guess:
-            position, token = self._last_guess
-            self._doubt = max(0, self._doubt + (-1 if tokens[position : position + 1] == [token] else 1))
-        repeated = self._repeated(tokens, most)
-        self._last_guess = (len(tokens), repeated[0]) if repeated else None
-        return sample.matcher.amended(repeated, most) if sample.spec.grammar else repeated
 
-    def _repeated(self, tokens: list[int], most: int) -> list[int]:
-        """What followed the last time that the text ended as it does now. The longer the match, the more is risked."""
-        self._text = text = self._text + "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
-        matched, end = 0, len(text) - 1
+class ForcedProposer:
+    """`forced_token_ids` are certain."""
+
+    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
+        return forced_tokens(sample, most) or draft
+
+
+@dataclass
+class _Lookup:
+    text: str = ""
+    """A character for each token, since strings can be searched quickly."""
+    doubt: int = 0
+    """How many of the shorter matches to pass over. Each wasted guess adds one, so misses soon cost nothing."""
+    last_guess: tuple[int, int] | None = None
+    """Its position and its first token."""
+
+
+class NgramProposer:
+    """N-gram lookup in the prompt and the output so far. The longer the match, the more is risked."""
+
+    def __init__(self) -> None:
+        self._lookups = weakref.WeakKeyDictionary[Continuation, _Lookup]()
+
+    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
+        if draft:
+            return draft
+        lookup, tokens = self._lookups.setdefault(sample, _Lookup()), sample.token_ids
+        if lookup.last_guess:
+            position, token = lookup.last_guess
+            was_right = tokens[position : position + 1] == [token]
+            lookup.doubt = max(0, lookup.doubt - 1) if was_right else lookup.doubt + 1
+        lookup.text += "".join(chr(token % sys.maxunicode) for token in tokens[len(lookup.text) :])
+
         # One token is a poor clue, unless a grammar will vet the guess.
-        passed_over = self._doubt + (not self._sample.spec.grammar)
-        for length in _MATCH_LENGTHS[min(passed_over, len(_MATCH_LENGTHS) - 1) :]:
-            if (start := text.rfind(text[-length:], 0, end)) < 0:
-                break
-            matched, end = length, start + length
+        passed_over = lookup.doubt if sample.controls.grammar else lookup.doubt + 1
+        matched, end = _longest_match(lookup.text, _MATCH_LENGTHS[min(passed_over, len(_MATCH_LENGTHS) - 1) :])
         count = min(most, matched)
-        return list(itertools.islice(itertools.cycle(tokens[end : end + count]), count))
+        guess = list(itertools.islice(itertools.cycle(tokens[end : end + count]), count))
+        lookup.last_guess = (len(tokens), guess[0]) if guess else None
+        return guess
+
+
+def _longest_match(text: str, lengths: tuple[int, ...]) -> tuple[int, int]:
+    """The longest of `lengths` at which the text's ending has appeared before, and where that appearance ends."""
+    matched, end = 0, len(text) - 1
+    for length in lengths:
+        if (start := text.rfind(text[-length:], 0, end)) < 0:
+            break
+        matched, end = length, start + length
+    return matched, end
+
+
+class GrammarProposer:
+    """Keeps as much of a draft as the grammar allows, and adds what the grammar then forces."""
+
+    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
+        return sample.matcher.amended(draft, most) if sample.controls.grammar else draft
+
+
+def default_proposers() -> list[Proposer]:
+    return [ForcedProposer(), NgramProposer(), GrammarProposer()]

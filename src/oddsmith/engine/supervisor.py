@@ -2,80 +2,45 @@
 
 import dataclasses
 import logging
-import os
-import socket
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing.connection import Connection
+from collections import Counter
+from collections.abc import Iterable
 
 import cloudpickle
 
-from oddsmith.config import EngineArgs
-from oddsmith.engine.accumulator import Transcript
-from oddsmith.engine.messages import Abort, Update
+from oddsmith.engine.accumulator import Accumulator
+from oddsmith.engine.child import Child
+from oddsmith.engine.driver import Driver
+from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import EngineDeadError, InvalidRequestError, OddsmithError, first_line
 from oddsmith.outputs import EngineStats
 
 # After this many crashes with a request open, it runs alone, where a crash can be no one else's doing.
 _CRASHES_TO_SUSPECT = 2
 _ATTEMPTS_BEFORE_GIVING_UP = 3
+_LONGEST_PAUSE_SECONDS = 30
 _log = logging.getLogger("oddsmith")
 
 
-class _Child:
-    def __init__(self, options: bytes) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "oddsmith.engine.process", str(theirs.fileno())]
-            # In a session of its own, Ctrl-C does not reach it: the parent decides when it ends.
-            self.process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
-            )
-        self.connection = Connection(ours.detach())
-        self._sender = ThreadPoolExecutor(1)  # So that a full socket blocks no caller.
-        self.send((sys.path, os.getpid(), options))
-
-    def wait_until_ready(self) -> None:
-        try:
-            error = self.connection.recv()
-        except (EOFError, OSError):
-            error = EngineDeadError(f"The engine process ended as it started, with status {self.process.wait()}.")
-        if error:
-            raise error
-
-    def send(self, message: object) -> None:
-        with suppress(RuntimeError):  # The interpreter is exiting.
-            self._sender.submit(self.connection.send, message)
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self._sender.shutdown(cancel_futures=True)
-        self.connection.close()
-
-
 class Supervisor:
-    """`lock` guards the transcripts. `notify` is called, under it, with those that have changed."""
+    """Accumulators change on its thread, so they are read under its `lock`."""
 
-    def __init__(self, args: EngineArgs, stats: EngineStats, notify: Callable[[list[Transcript]], None]) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         try:
-            self._options = cloudpickle.dumps(args)
+            self._pickled_config = cloudpickle.dumps(config)
         except Exception as error:
             message = f"logits_processors cannot be sent to the engine process: {first_line(error)}."
             raise InvalidRequestError(message, "logits_processors") from error
         self.lock = threading.RLock()
         self.restarts = 0
-        self._idle_stats = self._stats = stats
-        self._notify = notify
-        self._waiting: dict[str, Transcript] = {}
-        self._running: dict[str, Transcript] = {}
+        self._idle = EngineStats(0, 0, config.num_blocks, 0, 0, 0)
+        self._waiting: dict[int, Accumulator] = {}
+        """By request id. They wait for a process, or for a suspect to end."""
+        self._crashes = Counter[int]()
         self._dead: EngineDeadError | None = None
         self._closed = threading.Event()
-        self._child = _Child(self._options)
+        self._child = Child(self._pickled_config, self._idle)
+        self._driver = Driver(lambda: self._child)
         try:
             self._child.wait_until_ready()
         except BaseException:
@@ -91,25 +56,25 @@ class Supervisor:
 
     @property
     def stats(self) -> EngineStats:
-        return dataclasses.replace(
-            self._stats, num_waiting_requests=self._stats.num_waiting_requests + len(self._waiting)
-        )
+        stats = self._driver.stats if self._ready else self._idle
+        return dataclasses.replace(stats, num_waiting_requests=stats.num_waiting_requests + len(self._waiting))
 
-    def submit(self, transcripts: Iterable[Transcript]) -> None:
+    def submit(self, accumulators: Iterable[Accumulator]) -> None:
         with self.lock:
             if self._dead:
                 raise EngineDeadError(*self._dead.args)
-            self._waiting |= {transcript.add.id: transcript for transcript in transcripts}
+            self._waiting |= {accumulator.request.id: accumulator for accumulator in accumulators}
             self._dispatch()
 
-    def abort(self, transcripts: Iterable[Transcript]) -> None:
+    def abort(self, accumulators: Iterable[Accumulator]) -> None:
         with self.lock:
-            unfinished = [transcript for transcript in transcripts if not transcript.finished]
-            for transcript in unfinished:
-                transcript.end("abort")
-                self._waiting.pop(transcript.add.id, None)
-            self._withdraw([transcript.add.id for transcript in unfinished])
-            self._notify(unfinished)
+            unfinished = [accumulator for accumulator in accumulators if not accumulator.finished]
+            for accumulator in unfinished:
+                accumulator.end("abort")
+                self._waiting.pop(accumulator.request.id, None)
+            if unfinished:
+                self._driver.abort(unfinished)
+                self._dispatch()
 
     def close(self) -> None:
         with self.lock:
@@ -120,67 +85,52 @@ class Supervisor:
         if self._thread is not threading.current_thread():
             self._thread.join(10)
 
-    def _withdraw(self, ids: list[str]) -> None:
-        if ids := [id for id in ids if self._running.pop(id, None)]:
-            self._child.send(Abort(ids))
-            self._dispatch()
+    def _is_suspect(self, request_id: int) -> bool:
+        return self._crashes[request_id] >= _CRASHES_TO_SUSPECT
 
     def _dispatch(self) -> None:
         """Suspects are the oldest requests, so they are at the front."""
-        while self._ready and self._waiting:
-            transcript, oldest_running = next(iter(self._waiting.values())), next(iter(self._running.values()), None)
-            if oldest_running and max(transcript.crashes, oldest_running.crashes) >= _CRASHES_TO_SUSPECT:
-                return
-            self._running[transcript.add.id] = self._waiting.pop(transcript.add.id)
-            self._child.send(transcript.add)
+        if not (self._ready and self._waiting):
+            return
+        oldest, running = next(iter(self._waiting)), self._driver.open
+        if running and (self._is_suspect(oldest) or self._is_suspect(next(iter(running)))):
+            return
+        starting = [oldest] if self._is_suspect(oldest) else list(self._waiting)
+        self._driver.submit([self._waiting.pop(request_id) for request_id in starting])
 
     def _supervise(self) -> None:
         while True:
-            with suppress(EOFError, OSError):
-                while True:
-                    self._record(self._child.connection.recv())
+            while self._child.wait_for_step():
+                with self.lock:
+                    self._driver.step()
+                    self._dispatch()
             self._requeue()
             self._child.close()
             if not self._restart():
                 return
 
-    def _record(self, update: Update) -> None:
-        with self.lock:
-            self._stats, changed = update.stats, []
-            for progress in update.progress:
-                if transcript := self._running.get(progress.id):
-                    transcript.record(progress)
-                    changed.append(transcript)
-                    if progress.finished:
-                        del self._running[progress.id]
-                    elif transcript.finished:
-                        self._withdraw([progress.id])
-            self._dispatch()
-            self._notify(changed)
-
     def _requeue(self) -> None:
         with self.lock:
-            self._ready, self._stats = False, self._idle_stats
-            interrupted, self._running = list(self._running.values()), {}
-            for transcript in interrupted:
-                if transcript.crashes >= _CRASHES_TO_SUSPECT:
-                    transcript.end("error", "The request crashed the engine, even when it ran alone.")
-                transcript.crashes += 1
-                transcript.rewind()
-            self._waiting = {t.add.id: t for t in interrupted if not t.finished} | self._waiting
-            self._notify(interrupted)
+            self._ready = False
+            interrupted = dict(self._driver.open)
+            self._driver.abort(interrupted.values())
+            for request_id in [request_id for request_id in interrupted if self._is_suspect(request_id)]:
+                interrupted.pop(request_id).end("error", "The request crashed the engine, even when it ran alone.")
+            self._waiting = interrupted | self._waiting
+            self._crashes.update(interrupted.keys())
+            self._crashes = Counter({request_id: self._crashes[request_id] for request_id in self._waiting})
 
     def _restart(self) -> bool:
         """Tries until there is a new process, or until the supervisor is closed."""
-        attempts = 0
-        while not self._closed.wait(min(30, (2**attempts - 1) / 2)):
+        attempts, pause = 0, 0.0
+        while not self._closed.wait(pause):
             _log.warning("The engine process ended with status %s. Starting another.", self._child.process.returncode)
-            attempts = min(attempts + 1, 10)
+            attempts, pause = attempts + 1, min(_LONGEST_PAUSE_SECONDS, 2 * pause + 0.5)
             try:
                 with self.lock:
                     if self._closed.is_set():
                         break
-                    self._child = _Child(self._options)
+                    self._child = Child(self._pickled_config, self._idle)
                 self._child.wait_until_ready()
             except (OddsmithError, OSError) as error:
                 self._child.close()
@@ -189,6 +139,7 @@ class Supervisor:
                 continue
             with self.lock:
                 if not self._closed.is_set():
+                    self._driver.restart()
                     self._ready, self._dead = True, None
                     self.restarts += 1
                     self._dispatch()
@@ -197,8 +148,8 @@ class Supervisor:
 
     def _give_up(self, error: EngineDeadError) -> None:
         with self.lock:
-            failed = [*self._running.values(), *self._waiting.values()]
-            self._dead, self._running, self._waiting = error, {}, {}
-            for transcript in failed:
-                transcript.finished, transcript.failure = True, EngineDeadError(*error.args)
-            self._notify(failed)
+            failed = [*self._driver.open.values(), *self._waiting.values()]
+            self._driver.abort(failed)
+            self._dead, self._waiting = error, {}
+            for accumulator in failed:
+                accumulator.fail(EngineDeadError(*error.args))

@@ -1,10 +1,12 @@
 """The forms that a prompt can take, and their way to token ids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.text.tokenizer import Tokenizer
 
 
@@ -20,27 +22,7 @@ class TokensPrompt(TypedDict):
 
 
 Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
-
-# A chat template writes its own BOS.
-CHAT_TOKENIZATION = {"add_special_tokens": False}
-
-
-def chat_prompt(tokenizer: Tokenizer, messages: Any, variables: object, **options: Any) -> str:
-    """A conversation as text. `variables` are the caller's `chat_template_kwargs`, which set no option."""
-    named = check.mapping("chat_template_kwargs", variables or {})
-    for name in named:
-        if not isinstance(name, str) or name in {
-            *options,
-            "content_format",
-            "tokenize",
-            "conversation",
-            "messages",
-            "self",
-        }:
-            check.refuse(
-                "chat_template_kwargs", name, "variables of the template, not options that have a field of their own"
-            )
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, **options, **named))
+_OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 
 
 class TokenizedPrompt(NamedTuple):
@@ -53,36 +35,26 @@ class PromptReader:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> None:
         self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
 
-    def read(self, prompt: object, options: Mapping[str, Any], *, generates: bool) -> TokenizedPrompt:
+    def read(self, prompt: object, options: Mapping[str, object], *, generates: bool) -> TokenizedPrompt:
         """`options` are vLLM's `tokenization_kwargs`. A prompt that `generates` must leave room for a token."""
         for key in options:
-            check.one_of(
-                "tokenization_kwargs", key, ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
-            )
-        add_special_tokens = check.boolean("add_special_tokens", options.get("add_special_tokens", True))
+            check.one_of("tokenization_kwargs", key, _OPTIONS)
+        is_chat = isinstance(prompt, ChatPrompt)  # Its template has written the special tokens.
+        add_special_tokens = check.boolean("add_special_tokens", options.get("add_special_tokens", not is_chat))
         side = check.one_of("truncation_side", options.get("truncation_side") or "left", ("left", "right"))
-        room, keep = self._max_model_len - generates, options.get("truncate_prompt_tokens")
-        if keep is not None:
-            keep = check.truncation("truncate_prompt_tokens", keep)
+        room = self._max_model_len - 1 if generates else self._max_model_len
+        keep = _tokens_to_keep(options.get("truncate_prompt_tokens"), room)
 
-        if not isinstance(prompt, Mapping):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        fields: dict[str, Any] = {key: value for key, value in prompt.items() if value is not None}
-        if fields.keys() - TokensPrompt.__annotations__ or not fields.keys() & {"prompt", "prompt_token_ids"}:
-            check.refuse("prompt", fields, "text, token ids, or a dict of prompt or prompt_token_ids, and cache_salt")
+        fields = _as_fields(prompt)
         text, salt = (check.text(key, fields[key]) if key in fields else None for key in ("prompt", "cache_salt"))
-        ids = fields.get("prompt_token_ids")
-        if ids is None:
-            assert text is not None
-            # Tokenizing takes time, and a text can be too long for any tokens to fit it in.
-            if not keep and len(text) > 8 * room and len(text) > self._tokenizer.longest_token * room:
-                raise self._too_long(f"{len(text)} characters", room)
-            ids = self._tokenizer.encode(text, add_special_tokens)
-        elif not keep and len(ids := check.items("prompt", ids)) > room:
+        if "prompt_token_ids" in fields:
+            ids = check.items("prompt", fields["prompt_token_ids"])
+        else:
+            ids = self._encode(text or "", add_special_tokens, room if keep is None else None)
+        if keep is None and len(ids) > room:
             raise self._too_long(f"{len(ids)} tokens", room)
         ids = check.token_ids("prompt", ids, self._vocab_size)
-        if keep:
-            keep = room if keep == -1 else keep
+        if keep is not None:
             ids = ids[max(0, len(ids) - keep) :] if side == "left" else ids[:keep]
         if not ids:
             raise InvalidRequestError("The prompt is empty. Give it at least one token.", "prompt")
@@ -90,9 +62,35 @@ class PromptReader:
             raise self._too_long(f"{len(ids)} tokens", room)
         return TokenizedPrompt(text, ids, salt)
 
+    def _encode(self, text: str, add_special_tokens: bool, room: int | None) -> list[int]:
+        # Tokenizing takes time, and a text can be too long for any tokens to fit it in.
+        if room is not None and len(text) > 8 * room and len(text) > self._tokenizer.longest_token * room:
+            raise self._too_long(f"{len(text)} characters", room)
+        return self._tokenizer.encode(text, add_special_tokens)
+
     def _too_long(self, size: str, room: int) -> InvalidRequestError:
         return InvalidRequestError(
             f"The prompt has {size}, and max_model_len={self._max_model_len} leaves room for {room} tokens. "
             "Shorten it, or set truncate_prompt_tokens.",
             "prompt",
         )
+
+
+def _tokens_to_keep(truncation: object, room: int) -> int | None:
+    if truncation is None:
+        return None
+    keep = check.truncation("truncate_prompt_tokens", truncation)
+    return room if keep == -1 else keep
+
+
+def _as_fields(prompt: object) -> JsonObject:
+    if isinstance(prompt, ChatPrompt):
+        given: JsonObject = {"prompt": prompt.text, "cache_salt": prompt.cache_salt}
+    elif isinstance(prompt, Mapping):
+        given = dict(prompt)
+    else:
+        given = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    fields = without_nulls(given)
+    if fields.keys() - TokensPrompt.__annotations__ or not fields.keys() & {"prompt", "prompt_token_ids"}:
+        check.refuse("prompt", fields, "text, token ids, or a dict of prompt or prompt_token_ids, and cache_salt")
+    return fields

@@ -1,1 +1,1 @@
-"""From a model's files to hidden states and logits: one decoder, and a small file for each family."""
+"""From a config and weights to hidden states and logits: one decoder, its layer kinds, and the families."""

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from oddsmith.backends.interface import Activation
 from oddsmith.base.checks import shown
+from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import ModelLoadError
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -23,22 +24,22 @@ _MAX_SIZE = 1 << 24
 class ModelConfig:
     """A missing key takes the default that Transformers gives it, which the family supplies."""
 
-    def __init__(self, values: Mapping[str, Any], wanted_length: int | None = None) -> None:
+    def __init__(self, values: Mapping[str, object], wanted_length: int | None = None) -> None:
         self._values = values
         self.wanted_length = wanted_length
         """The user's max_model_len."""
 
-    def only(self, values: Mapping[str, Any]) -> "ModelConfig":
+    def only(self, values: Mapping[str, object]) -> "ModelConfig":
         return ModelConfig(values, self.wanted_length)
 
-    def over(self, values: Mapping[str, Any]) -> "ModelConfig":
+    def over(self, values: Mapping[str, object]) -> "ModelConfig":
         return self.only({**self._values, **values})
 
-    def with_defaults(self, **defaults: Any) -> "ModelConfig":
+    def with_defaults(self, **defaults: object) -> "ModelConfig":
         """A key that is null stays so: for a window or a cap, that means none."""
         return self.only({**defaults, **self._values})
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         value = self._values.get(key)
         return default if value is None else value
 
@@ -66,7 +67,7 @@ class ModelConfig:
             self.refuse(key, "true or false")
         return value
 
-    def require(self, **supported: Any) -> None:
+    def require(self, **supported: object) -> None:
         """For keys that change the arithmetic: each may be absent or have the given value."""
         for key, value in supported.items():
             if self.get(key, value) != value:
@@ -75,7 +76,7 @@ class ModelConfig:
     def activation(self, key: str, default: str) -> Activation:
         return _ACTIVATIONS.get(str(self.get(key, default))) or self.refuse(key, ", ".join(_ACTIVATIONS))
 
-    def section(self, key: str) -> dict[str, Any]:
+    def section(self, key: str) -> JsonObject:
         value = self.get(key, {})
         return value if isinstance(value, dict) else self.refuse(key, "objects")
 

@@ -5,11 +5,12 @@ Each is rounded to float32 at the steps where Transformers rounds it, since posi
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
-from oddsmith.logprobs import Floats
+from oddsmith.base.arrays import Floats
 from oddsmith.models.config import ModelConfig
 
 
@@ -28,7 +29,7 @@ class _Unscaled(NamedTuple):
     trained_length: int
 
 
-def _rotary(frequencies: Any, scale: float, context_length: int) -> Rotary:
+def _rotary(frequencies: npt.NDArray[np.floating], scale: float, context_length: int) -> Rotary:
     return Rotary(tuple(frequencies.tolist()), scale, context_length)
 
 

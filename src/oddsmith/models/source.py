@@ -1,69 +1,61 @@
 """Chooses what will run a model, and learns its size before any weight is read."""
 
-import logging
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
 
 from oddsmith.backends.choice import require_torch_extra
+from oddsmith.backends.interface import Backend, Network
 from oddsmith.base.checks import refuse, shown
-from oddsmith.checkpoints.files import ModelFiles
-from oddsmith.checkpoints.tensors import Checkpoint
+from oddsmith.checkpoints.checkpoint import Checkpoint
+from oddsmith.checkpoints.tensors import Tensors
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
-from oddsmith.models.architecture import ModelSize
+from oddsmith.models import families
+from oddsmith.models.architecture import Architecture, ModelSize
 from oddsmith.models.config import ModelConfig
-from oddsmith.models.decoder import Decoder, Model
-from oddsmith.models.families import FAMILIES, describe
-
-if TYPE_CHECKING:
-    from oddsmith.backends.interface import Ops
-
-_log = logging.getLogger("oddsmith")
+from oddsmith.models.decoder import Decoder
 
 
-class Source(Protocol):
+@dataclass(frozen=True)
+class ModelSource:
+    checkpoint: Checkpoint
     size: ModelSize
+    architecture: Architecture | None
+    """None for a model that runs through Transformers."""
 
-    def load(self, ops: Any) -> Model: ...
+    def load(self, backend: Backend, args: EngineArgs) -> Network:
+        if self.architecture is not None:
+            tensors = Tensors(self.checkpoint.files.weight_files(), self.architecture.prefixes)
+            return Decoder(backend, self.architecture, tensors)
+        from oddsmith.models.transformers_model import TransformersFiles
+
+        return TransformersFiles(self.checkpoint.files, args).load(backend, self.size)
 
 
-class _Family:
-    def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
-        self._files, self._architecture = files, describe(config)
-        self.size = self._architecture.size
-
-    def load(self, ops: "Ops") -> Model:
-        return Decoder(ops, self._architecture, Checkpoint(self._files.weight_files(), self._architecture.prefixes))
-
-
-def choose_source(args: EngineArgs, files: ModelFiles, values: dict[str, Any]) -> Source:
-    """Writes what it settles into `args`."""
-    config = ModelConfig(values, args.max_model_len)
+def choose_source(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
+    config = ModelConfig(checkpoint.config, args.max_model_len)
     config.require(quantization_config=None, is_causal=True)
-    kind = config.get("model_type")
-    falls_back = args.model_impl == "auto" and isinstance(kind, str) and kind not in FAMILIES
-    if args.model_impl != "transformers" and not (falls_back and args.backend != "native"):
-        if args.trust_remote_code:
-            _log.warning("trust_remote_code has no effect: this model runs without its own code.")
-        args.trust_remote_code = False
-        return _Family(files, config)
+    model_type = config.get("model_type")
+    has_no_family = isinstance(model_type, str) and model_type not in families.model_types()
+    if args.model_impl == "transformers":
+        return _through_transformers(checkpoint, args, 'model_impl="transformers"')
+    if has_no_family and args.model_impl == "auto" and args.backend != "native":
+        return _through_transformers(checkpoint, args, f"The model_type {shown(model_type)} has no native file, so it")
+    architecture = families.describe(config)
+    return ModelSource(checkpoint, architecture.size, architecture)
 
-    needed_by = f"The model_type {shown(kind)} has no native file, so it" if falls_back else 'model_impl="transformers"'
+
+def _through_transformers(checkpoint: Checkpoint, args: EngineArgs, needed_by: str) -> ModelSource:
     require_torch_extra(needed_by, "transformers")
     if args.backend == "native":
         refuse("backend", args.backend, 'torch or auto with model_impl="transformers"')
     from transformers import CONFIG_MAPPING
 
-    from oddsmith.models.transformers_model import TransformersSource
+    from oddsmith.models.transformers_model import TransformersFiles
 
-    if str(kind) not in CONFIG_MAPPING and not (args.trust_remote_code and config.get("auto_map")):
-        remedy = (
-            "To run the code that comes with it, set trust_remote_code."
-            if config.get("auto_map")
-            else "Choose one from docs/models.md."
-        )
-        raise ModelLoadError(f"Neither Oddsmith nor Transformers knows the model_type {shown(kind)}. {remedy}")
-    source = TransformersSource(files, args)
-    if falls_back:
-        _log.warning("%s runs through Transformers and PyTorch.", needed_by)
-    args.model_impl, args.backend = "transformers", "torch"
-    return source
+    model_type, has_own_code = checkpoint.config.get("model_type"), checkpoint.config.get("auto_map")
+    if str(model_type) not in CONFIG_MAPPING and not (has_own_code and args.trust_remote_code):
+        remedy = "Choose one from docs/models.md."
+        if has_own_code:
+            remedy = "To run the code that comes with it, set trust_remote_code."
+        raise ModelLoadError(f"Neither Oddsmith nor Transformers knows the model_type {shown(model_type)}. {remedy}")
+    return ModelSource(checkpoint, TransformersFiles(checkpoint.files, args).size(), None)

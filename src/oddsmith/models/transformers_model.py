@@ -1,22 +1,24 @@
 """Any decoder of Transformers', run on the engine's paged cache through its attention interface."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-from unittest import mock
+from typing import Any, TypeAlias
 
 import torch
 import transformers
+from torch import Tensor
 
-from oddsmith.backends.interface import AttentionShape, CacheShape, Span
-from oddsmith.backends.torch.attention import Layout, Plan
-from oddsmith.backends.torch.backend import TorchOps
+from oddsmith.backends.interface import BLOCK_SIZE, AttentionShape, Backend, Batch, CacheLayout, KVPages, Span
+from oddsmith.backends.torch.backend import TorchBackend
+from oddsmith.backends.torch.step import TorchStep
+from oddsmith.base.json_data import JsonObject
 from oddsmith.checkpoints.files import ModelFiles
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError, first_line
-from oddsmith.logprobs import Floats
 from oddsmith.models.architecture import ModelSize
 
+_PreTrainedModel: TypeAlias = Any
 _ATTENTION = "oddsmith"
 _TRIAL_TOKENS = 12
 
@@ -35,13 +37,13 @@ def _in_one_line() -> Iterator[None]:
         raise ModelLoadError(f"Transformers could not load or run this model: {first_line(error)}") from error
 
 
-class TransformersSource:
+class TransformersFiles:
     """The model's config, read without its weights."""
 
     def __init__(self, files: ModelFiles, args: EngineArgs) -> None:
         self._trust = bool(args.trust_remote_code)
         # A model's own code is not among the files that were fetched.
-        self._place: dict[str, Any] = {"pretrained_model_name_or_path": files.folder}
+        self._place: JsonObject = {"pretrained_model_name_or_path": files.folder}
         if self._trust and files.commit:
             self._place = {
                 "pretrained_model_name_or_path": files.name,
@@ -52,16 +54,20 @@ class TransformersSource:
             self._config = transformers.AutoConfig.from_pretrained(
                 **self._place, trust_remote_code=self._trust, **args.hf_overrides or {}
             )
+
+    def size(self) -> ModelSize:
+        with _in_one_line():
             with torch.device("meta"):
                 shell = transformers.AutoModelForCausalLM.from_config(self._config, trust_remote_code=self._trust)
-            self.size = _size(shell)
+            return _size(shell)
 
-    def load(self, ops: TorchOps) -> "TransformersModel":
+    def load(self, backend: Backend, size: ModelSize) -> "TransformersModel":
+        assert isinstance(backend, TorchBackend)
         with _in_one_line():
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 **self._place,
                 config=self._config,
-                dtype=ops.dtype,
+                dtype=backend.dtype,
                 attn_implementation="eager",
                 use_safetensors=True,
                 trust_remote_code=self._trust,
@@ -71,10 +77,10 @@ class TransformersSource:
                 raise ModelLoadError(
                     f"The weights lack {missing[0]}, which config.json calls for. Download them again."
                 )
-            return TransformersModel(model.to(ops.device).requires_grad_(False), ops, self.size)
+            return TransformersModel(model.to(backend.device).requires_grad_(False), backend, size)
 
 
-def _size(model: Any) -> ModelSize:
+def _size(model: _PreTrainedModel) -> ModelSize:
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
         raise _cannot_run(f"{type(model).__name__} does not support Transformers' attention interface")
@@ -84,67 +90,80 @@ def _size(model: Any) -> ModelSize:
         raise _cannot_run("its rotary scaling changes with the longest text in a batch")
     heads, (vocab_size, hidden_size) = config.num_attention_heads, model.get_output_embeddings().weight.shape
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    cache = CacheShape(
-        config.num_hidden_layers, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
-    )
-    return ModelSize(vocab_size, hidden_size, config.max_position_embeddings, cache, model.num_parameters())
+    pages = KVPages(kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads)
+    cache = CacheLayout((pages,) * config.num_hidden_layers, hidden_size)
+    return ModelSize(vocab_size, config.max_position_embeddings, cache, model.num_parameters())
 
 
 class TransformersModel:
-    def __init__(self, model: Any, ops: TorchOps, size: ModelSize) -> None:
-        self._model, self._body, self._ops, self._size = model, model.get_decoder(), ops, size
-        self._config = model.config.get_text_config()
+    def __init__(self, model: _PreTrainedModel, backend: TorchBackend, size: ModelSize) -> None:
+        self._model, self._backend, self._config = model, backend, model.config.get_text_config()
+        self._attention = functools.cache(backend.attention)
         tokens = [(7 * i + 3) % size.vocab_size for i in range(_TRIAL_TOKENS)]
-        expected = model(torch.tensor([tokens], device=ops.device), use_cache=False).logits[0].float().cpu()
+        expected = model(torch.tensor([tokens], device=backend.device), use_cache=False).logits[0].float()
         transformers.AttentionInterface.register(_ATTENTION, _paged_attention)
         model.set_attn_implementation(_ATTENTION)
-        self._check_against(tokens, expected)
 
-    def _check_against(self, tokens: list[int], expected: torch.Tensor) -> None:
+        # Families scale or cap their logits in the model's own `forward`. So `logits` runs that, and the body
+        # inside it only hands over hidden states that it is given.
+        body = model.get_decoder()
+        self._run_body = body.forward
+        body.forward = lambda *inputs, **options: self._body_output
+        self._check_against(tokens, expected, size.cache)
+
+    def _check_against(self, tokens: list[int], expected: Tensor, layout: CacheLayout) -> None:
         """A model that mixes tokens outside the interface would be quietly wrong, so two sequences are tried."""
-        cache, half = self._ops.new_cache(self._size.cache, 2), len(tokens) // 2
-        self.hidden_states(tokens[:half], [Span(0, half, [1])], cache)
-        hidden = self.hidden_states(
-            tokens[::-1] + tokens[half:], [Span(0, len(tokens), [0]), Span(half, half, [1])], cache
-        )
-        error = (torch.from_numpy(self.logits(hidden[-half:])) - expected[half:]).abs().max()
-        lossy = min(self._ops.dtype.itemsize, cache.dtype.itemsize) < 4
+        executor, half = self._backend.executor(self, layout, 2), len(tokens) // 2
+        other_slots, slots = list(range(len(tokens))), list(range(BLOCK_SIZE, BLOCK_SIZE + len(tokens)))
+        executor.forward(Batch(tokens[:half], slots[:half], [Span(0, half, [1])]))
+        spans = [Span(0, len(tokens), [0]), Span(half, half, [1])]
+        executor.forward(Batch(tokens[::-1] + tokens[half:], other_slots + slots[half:], spans))
+        error = (torch.stack(list(executor.logits(slots[half:]))) - expected[half:]).abs().max()
+        lossy = min(self._backend.dtype.itemsize, self._backend.cache_dtype.itemsize) < 4
         if not error <= (0.1 if lossy else 1e-3) * expected.abs().max():
             raise _cannot_run(f"its logits there differ from Transformers' own by {error:.2g}")
 
-    def hidden_states(self, token_ids: list[int], spans: Sequence[Span], cache: Any) -> Floats:
-        layout = Layout(spans, self._ops.device)
-        self._output = self._body(
-            input_ids=layout.tensor([token_ids]),
-            position_ids=layout.positions[None],
+    def hidden_states(self, step: TorchStep) -> Tensor:
+        self._body_output = self._run_body(
+            input_ids=step.token_ids[None],
+            position_ids=step.positions[None],
             use_cache=False,
-            paged=lambda *inputs, **options: self._attend(layout, cache, *inputs, **options),
+            paged=functools.partial(self._attend, step),
         )
-        return self._ops.to_numpy(self._output.last_hidden_state[0])
+        hidden: Tensor = self._body_output.last_hidden_state[0]
+        return hidden
 
-    def _attend(self, layout: Layout, cache: Any, layer: int, q: Any, k: Any, v: Any, **options: Any) -> Any:
-        if options.get("s_aux") is not None:
-            raise _cannot_run("it has attention sinks")
-        # Some models leave the window to their mask, and do not name it here.
+    def _window(self, layer: int, named: int | None) -> int | None:
+        """Some models leave the window to their mask, and do not name it to the attention function."""
         kinds = getattr(self._config, "layer_types", None)
         slides = kinds[layer] == "sliding_attention" if kinds else getattr(self._config, "use_sliding_window", True)
-        window = options.get("sliding_window") or (getattr(self._config, "sliding_window", None) if slides else None)
-        scale = options.get("scaling") or q.shape[3] ** -0.5
-        shape = AttentionShape(
-            q.shape[1], k.shape[1], q.shape[3], scale, window=window, soft_cap=options.get("softcap")
-        )
-        q, k, v = (heads[0].transpose(0, 1) for heads in (q, k, v))
-        if not k.shape[1:] == v.shape[1:] == cache.shape[3:]:
+        return named or (getattr(self._config, "sliding_window", None) if slides else None)
+
+    def _attend(self, step: TorchStep, layer: int, qkv: tuple[Tensor, ...], options: JsonObject) -> Tensor:
+        if options.get("s_aux") is not None:
+            raise _cannot_run("it has attention sinks")
+        queries, keys, values = (heads[0].transpose(0, 1) for heads in qkv)
+        if not keys.shape[1:] == values.shape[1:] == step.pages[layer].shape[2:]:
             raise _cannot_run("its keys and values do not have the shape that config.json gives")
-        return self._ops.attend(q, k, v, Plan(shape, layout), cache[layer])[None]
+        _, query_heads, head_dim = queries.shape
+        shape = AttentionShape(
+            query_heads,
+            keys.shape[1],
+            head_dim,
+            scale=options.get("scaling") or head_dim**-0.5,
+            window=self._window(layer, options.get("sliding_window")),
+            soft_cap=options.get("softcap"),
+        )
+        return self._attention(shape, layer).on_rotated(queries, keys, values, step)[None]
 
-    def logits(self, hidden_states: Floats) -> Floats:
-        """Families scale or cap their logits in their own `forward`. So that is run, on a body that only hands over."""
-        given = type(self._output)(last_hidden_state=self._ops.from_numpy(hidden_states)[None])
-        ids = torch.zeros((1, len(hidden_states)), dtype=torch.long, device=self._ops.device)
-        with mock.patch.object(self._body, "forward", return_value=given):
-            return self._ops.to_numpy(self._model(ids, use_cache=False).logits[0])
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        self._body_output = type(self._body_output)(last_hidden_state=hidden_states[None])
+        ids = torch.zeros((1, len(hidden_states)), dtype=torch.long, device=hidden_states.device)
+        logits: Tensor = self._model(ids, use_cache=False).logits[0]
+        return logits
 
 
-def _paged_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
-    return options.pop("paged")(module.layer_idx, query, key, value, **options), None
+def _paged_attention(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    return options.pop("paged")(module.layer_idx, (query, key, value), options), None

@@ -16,7 +16,7 @@ class BodyChecker:
         self._names = names
         self._logged: set[str] = set()
 
-    def vet(self, body: ModelRequest) -> list[str]:
+    def check(self, body: ModelRequest) -> list[str]:
         """Gives the names of unknown fields, made safe for a header and a log."""
         if body.model and body.model not in self._names:
             raise UnknownModelError(

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Any
 
 import pydantic
+from pydantic_core import ErrorDetails
 
 from oddsmith.base.checks import shown
+from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import EngineDeadError, InvalidRequestError, OddsmithError
 
 
@@ -14,7 +15,10 @@ class UnknownModelError(InvalidRequestError):
     pass
 
 
-def invalid_body(problems: Sequence[Any], skip: int = 0) -> InvalidRequestError:
+_STATUSES = {UnknownModelError: 404, EngineDeadError: 503}
+
+
+def invalid_body(problems: Sequence[ErrorDetails], skip: int = 0) -> InvalidRequestError:
     """From pydantic's list. The first `skip` parts of a location lie outside the body."""
     field = problems[0]["loc"][skip : skip + 1]
     # A union fails once for each of its members, and the one that got furthest is the one that was meant.
@@ -29,10 +33,9 @@ def describe(error: OddsmithError | pydantic.ValidationError) -> tuple[int, str,
     """The status, the message and the field at fault."""
     if isinstance(error, pydantic.ValidationError):
         error = invalid_body(error.errors())
-    status = 404 if isinstance(error, UnknownModelError) else 503 if isinstance(error, EngineDeadError) else 400
-    return status, str(error), getattr(error, "param", None)
+    return _STATUSES.get(type(error), 400), str(error), getattr(error, "param", None)
 
 
-def error_body(status: int, message: str, param: str | None) -> dict[str, Any]:
+def error_body(status: int, message: str, param: str | None) -> JsonObject:
     kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}

@@ -7,7 +7,8 @@ from typing import Any
 
 import orjson
 
-from oddsmith.logprobs import Logprob, Logprobs, json_safe, position_as_json
+from oddsmith.base.json_data import JsonObject, json_safe
+from oddsmith.logprobs import Logprob, Logprobs, position_as_json
 
 
 def _frozen(value: object) -> orjson.Fragment:
@@ -19,7 +20,7 @@ def _entropies(logprobs: Logprobs) -> list[float | None]:
     return [] if entropy is None else [None if math.isnan(value) else value for value in entropy.tolist()]
 
 
-def as_base64(logprobs: Logprobs) -> dict[str, Any]:
+def as_base64(logprobs: Logprobs) -> JsonObject:
     return {
         name: {
             "dtype": array.dtype.name,
@@ -31,7 +32,7 @@ def as_base64(logprobs: Logprobs) -> dict[str, Any]:
     }
 
 
-def prompt_fields(logprobs: Logprobs) -> dict[str, Any]:
+def prompt_fields(logprobs: Logprobs) -> JsonObject:
     entropies = _entropies(logprobs)
     positions = [_frozen(position_as_json(position)) for position in logprobs]
     return {"prompt_logprobs": positions, **({"prompt_entropy": entropies} if entropies else {})}
@@ -47,7 +48,7 @@ class LogprobWriter:
     def _name(self, token: int, text: str | None) -> str:
         return f"token_id:{token}" if self._as_ids else text or ""
 
-    def for_completion(self, *parts: Logprobs) -> dict[str, Any]:
+    def for_completion(self, *parts: Logprobs) -> JsonObject:
         fields: dict[str, list[Any]] = {"text_offset": [], "tokens": [], "token_logprobs": [], "top_logprobs": []}
         for part in parts:
             for at, (token, position) in enumerate(_with_tokens(part)):
@@ -69,8 +70,8 @@ class LogprobWriter:
             best[name] = max(json_safe(entry.logprob), best.get(name, -math.inf))
         return best
 
-    def for_chat(self, logprobs: Logprobs) -> dict[str, Any]:
-        def described(token: int, entry: Logprob) -> dict[str, Any]:
+    def for_chat(self, logprobs: Logprobs) -> JsonObject:
+        def described(token: int, entry: Logprob) -> JsonObject:
             name = self._name(token, entry.decoded_token)
             return {"token": name, "logprob": json_safe(entry.logprob), "bytes": list(self._token_bytes(token))}
 

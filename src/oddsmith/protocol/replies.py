@@ -6,12 +6,11 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import oddsmith
-from oddsmith.engine.setup import Setup
+from oddsmith.base.json_data import JsonObject, json_safe
+from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import GenerationError
-from oddsmith.logprobs import json_safe
 from oddsmith.outputs import CompletionOutput, RequestOutput
 from oddsmith.protocol.logprobs import LogprobWriter, as_base64, prompt_fields
 from oddsmith.protocol.requests import ChatRequest, GenerationRequest, Tool
@@ -19,10 +18,8 @@ from oddsmith.text.chat import message_text
 from oddsmith.text.tokenizer import Tokenizer
 from oddsmith.text.tools import ToolCallParser
 
-Json = dict[str, Any]
 
-
-def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> JsonObject:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
@@ -31,8 +28,8 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
     }
 
 
-def envelope(setup: Setup, id: str, model: str) -> Json:
-    fingerprint = f"oddsmith-{_version()}-{setup.ops.name}"
+def envelope(config: EngineConfig, id: str, model: str) -> JsonObject:
+    fingerprint = f"oddsmith-{_version()}-{config.backend.arithmetic}"
     return {"id": id, "created": int(time.time()), "model": model, "system_fingerprint": fingerprint}
 
 
@@ -47,8 +44,11 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: GenerationRequest, envelope: Json, tokenizer: Tokenizer, tokens_as_ids: bool) -> None:
+    def __init__(
+        self, request: GenerationRequest, envelope: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool
+    ) -> None:
         self._options, self._envelope, self._tokenizer = request, envelope, tokenizer
+        self._samples: int = request.sampling.get("n", 1)
         self._compact = request.logprobs_format == "base64"
         as_ids = tokens_as_ids if request.return_tokens_as_token_ids is None else request.return_tokens_as_token_ids
         self._writers: dict[int, LogprobWriter] = defaultdict(lambda: LogprobWriter(tokenizer.token_bytes, as_ids))
@@ -58,59 +58,59 @@ class Reply(ABC):
         """How many tokens each choice has had."""
 
     @abstractmethod
-    def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
+    def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> JsonObject:
         """The fields in which the two routes differ."""
 
-    def _opening(self, index: int) -> Iterator[Json]:
+    def _opening(self, index: int) -> Iterator[JsonObject]:
         """Chunks that must come before a choice's first."""
         return iter(())
 
-    def _top_level(self) -> Json:
+    def _top_level(self) -> JsonObject:
         return {}
 
-    def _about_prompt(self, prompt: RequestOutput) -> Json:
-        fields: Json = {"seed": prompt.seed, "prompt_logprobs": None}
+    def _about_prompt(self, prompt: RequestOutput) -> JsonObject:
+        fields: JsonObject = {"seed": prompt.seed, "prompt_logprobs": None}
         fields["prompt_token_ids"] = prompt.prompt_token_ids if self._options.return_token_ids else None
         if (scores := prompt.prompt_logprobs) is not None:
             fields |= {"prompt_logprobs_arrays": as_base64(scores)} if self._compact else prompt_fields(scores)
         return fields
 
-    def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
+    def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[JsonObject]:
         if output.error:
             raise GenerationError(output.error)
         prompt = self._prompts.setdefault(prompt_index, output)
         for new in output.outputs:
-            index = prompt_index * (self._options.n or 1) + new.index
+            index = prompt_index * self._samples + new.index
             is_first = index not in self._generated
             self._generated[index] = self._generated.get(index, 0) + len(new.token_ids)
-            choice: Json = {
+            choice: JsonObject = {
                 "index": index,
                 "logprobs": None,
                 "finish_reason": new.finish_reason,
                 "stop_reason": new.stop_reason,
             }
             choice["token_ids"] = new.token_ids if self._options.return_token_ids else None
-            for name in ("cumulative_logprob", "score") if new.finish_reason else ():
-                if (value := getattr(new, name)) is not None:
-                    choice[name] = json_safe(value)
+            if new.finish_reason:
+                totals = {"cumulative_logprob": new.cumulative_logprob, "score": new.score}
+                choice |= {name: json_safe(value) for name, value in totals.items() if value is not None}
             if self._compact and new.logprobs is not None:
                 choice["logprobs_arrays"] = as_base64(new.logprobs)
             yield choice | self._choice(index, prompt, new, is_first)
 
-    def _usage(self, prompts: Sequence[RequestOutput], generated: int) -> Json:
+    def _usage(self, prompts: Sequence[RequestOutput], generated: int) -> JsonObject:
         return usage(
             sum(len(p.prompt_token_ids) for p in prompts), generated, sum(p.num_cached_tokens for p in prompts)
         )
 
-    def _total_usage(self) -> Json:
+    def _total_usage(self) -> JsonObject:
         return self._usage(list(self._prompts.values()), sum(self._generated.values()))
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+    def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
         choices = [choice for index, output in enumerate(outputs) for choice in self._choices(index, output)]
         body = {**self._envelope, "object": self.whole_object, "choices": choices, "usage": self._total_usage()}
         return body | self._top_level()
 
-    def chunks(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
+    def chunks(self, prompt_index: int, output: RequestOutput) -> Iterator[JsonObject]:
         options, top_level_due = self._options.stream_options, not self._prompts
         for choice in self._choices(prompt_index, output):
             for one in (*self._opening(choice["index"]), choice):
@@ -120,7 +120,7 @@ class Reply(ABC):
                 yield chunk | self._top_level() if top_level_due else chunk
                 top_level_due = False
 
-    def last_chunks(self) -> Iterator[Json]:
+    def last_chunks(self) -> Iterator[JsonObject]:
         if self._options.stream_options and self._options.stream_options.include_usage:
             yield {**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._total_usage()}
 
@@ -128,11 +128,11 @@ class Reply(ABC):
 class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
-    def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
-        fields: Json = {"text": new.text, **(self._about_prompt(prompt) if is_first else {})}
+    def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> JsonObject:
+        fields: JsonObject = {"text": new.text, **(self._about_prompt(prompt) if is_first else {})}
         echoes = is_first and self._options.echo
         if echoes and not self._options.return_token_ids:
-            as_sent = prompt.prompt is not None and self._options.truncate_prompt_tokens is None
+            as_sent = prompt.prompt is not None and "truncate_prompt_tokens" not in self._options.sampling
             fields["text"] = (
                 f"{prompt.prompt if as_sent else self._tokenizer.decode(prompt.prompt_token_ids)}{new.text}"
             )
@@ -145,17 +145,17 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, request: ChatRequest, envelope: Json, tokenizer: Tokenizer, tokens_as_ids: bool) -> None:
+    def __init__(self, request: ChatRequest, envelope: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool) -> None:
         super().__init__(request, envelope, tokenizer, tokens_as_ids)
         self._request, self._opened = request, 0
         names = [] if request.tool_choice == "none" else [tool.function.name for tool in request.tools or ()]
         self._parsers: dict[int, ToolCallParser] | None = defaultdict(lambda: ToolCallParser(names)) if names else None
         self._calls: dict[int, int] = defaultdict(int)
 
-    def _top_level(self) -> Json:
+    def _top_level(self) -> JsonObject:
         return self._about_prompt(self._prompts[0])
 
-    def _opening(self, index: int) -> Iterator[Json]:
+    def _opening(self, index: int) -> Iterator[JsonObject]:
         """Clients need choices to appear in order, each with its role alone."""
         start, self._opened = self._opened, max(self._opened, index + 1)
         for opened in range(start, self._opened):
@@ -166,8 +166,8 @@ class ChatReply(Reply):
                 "finish_reason": None,
             }
 
-    def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> Json:
-        request, fields = self._request, Json()
+    def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> JsonObject:
+        request, fields = self._request, JsonObject()
         content, calls = self._content_and_calls(index, new, is_first)
         if is_first and request.echo and request.messages[-1]["role"] == "assistant":
             content = message_text(request.messages[-1]) + content
@@ -176,18 +176,17 @@ class ChatReply(Reply):
         if request.logprobs and new.logprobs is not None and not self._compact:
             fields["logprobs"] = self._writers[index].for_chat(new.logprobs)
         if request.stream:
-            return {
-                **fields,
-                "delta": ({"content": content} if content or not calls else {})
-                | ({"tool_calls": calls} if calls else {}),
-            }
-        message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
+            delta: JsonObject = {"content": content} if content or not calls else {}
+            if calls:
+                delta["tool_calls"] = calls
+            return {**fields, "delta": delta}
+        message: JsonObject = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
         if calls:
             message["tool_calls"] = [{key: value for key, value in call.items() if key != "index"} for call in calls]
         return {**fields, "message": message}
 
-    def _content_and_calls(self, index: int, new: CompletionOutput, is_first: bool) -> tuple[str, list[Json]]:
-        def call(number: int, name: str, arguments: str) -> Json:
+    def _content_and_calls(self, index: int, new: CompletionOutput, is_first: bool) -> tuple[str, list[JsonObject]]:
+        def call(number: int, name: str, arguments: str) -> JsonObject:
             function = {"name": name, "arguments": arguments}
             return {
                 "index": number,
@@ -198,11 +197,9 @@ class ChatReply(Reply):
 
         choice = self._request.tool_choice
         if isinstance(choice, Tool):  # All of the text is its arguments.
-            return "", [
-                call(0, choice.function.name, new.text)
-                if is_first
-                else {"index": 0, "function": {"arguments": new.text}}
-            ]
+            if is_first:
+                return "", [call(0, choice.function.name, new.text)]
+            return "", [{"index": 0, "function": {"arguments": new.text}}]
         if self._parsers is None:
             return new.text, []
         content, parsed = self._parsers[index].feed(new.text, last=new.finished())
@@ -215,7 +212,7 @@ class ChatReply(Reply):
         return content, [call(before + i, *one) for i, one in enumerate(parsed)]
 
 
-def reply_to(request: GenerationRequest, about: Json, tokenizer: Tokenizer, tokens_as_ids: bool) -> Reply:
+def reply_to(request: GenerationRequest, about: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool) -> Reply:
     """`about` is an envelope, whose id gets the route's prefix."""
     if isinstance(request, ChatRequest):
         return ChatReply(request, about | {"id": f"chatcmpl-{about['id']}"}, tokenizer, tokens_as_ids)

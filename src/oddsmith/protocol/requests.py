@@ -1,13 +1,20 @@
 """Request bodies. They check types only: ranges belong to `SamplingParams` and to admission."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import functools
+import operator
+import types
+import typing
+from typing import TYPE_CHECKING, Annotated, Literal, Optional, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from oddsmith.base.json_data import JsonObject, without_nulls
+from oddsmith.base.options import declared
+from oddsmith.sampling_params import SamplingParams
 
 _Item = TypeVar("_Item")
 # One error is enough, and a long list could give a million.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
-JsonObject = dict[str, Any]
 
 
 class Body(BaseModel):
@@ -49,46 +56,25 @@ class ModelRequest(Body):
     model: str | None = None
 
 
-class Controls(Body):
-    """The fields that pass to `SamplingParams` as they are."""
-
-    n: int | None = None
-    best_of: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    use_beam_search: bool | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    no_repeat_ngram_size: int | None = None
-    logit_bias: dict[str, float] | None = Field(None, description="By token id. Clamped to ±100.")
-    allowed_token_ids: Many[int] | None = None
-    bad_words: Many[str] | None = None
-    forced_token_ids: Many[int] | None = Field(None, description="The output starts with these.")
-    structured_outputs: JsonObject | None = Field(None, description="The fields of StructuredOutputsParams.")
-    stop: str | Many[str] | None = None
-    stop_token_ids: Many[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    prompt_logprobs: int | None = None
-    prompt_logprob_start: int | None = None
-    logprob_token_ids: Many[int] | None = None
-    logprobs_mode: str | None = None
-    entropy: bool | None = None
-    skip_special_tokens: bool | None = None
-    spaces_between_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    skip_reading_prefix_cache: bool | None = None
+def _failing_fast(plain_type: object) -> object:
+    arguments = typing.get_args(plain_type)
+    if isinstance(plain_type, types.UnionType):
+        return functools.reduce(operator.or_, map(_failing_fast, arguments))
+    return Many[arguments[0]] if typing.get_origin(plain_type) is list else plain_type  # type: ignore[valid-type]
 
 
-class GenerationRequest(Controls, ModelRequest):
+_SAMPLING_FIELDS: JsonObject = {
+    name: (Optional[_failing_fast(option.kind.plain_type)], Field(None, description=option.help))  # noqa: UP045
+    for name, option in declared(SamplingParams).items()
+    if option.over_http and option.kind.plain_type
+}
+if TYPE_CHECKING:
+    _SamplingFields = Body
+else:
+    _SamplingFields = create_model("SamplingFields", __base__=Body, **_SAMPLING_FIELDS)
+
+
+class GenerationRequest(ModelRequest, _SamplingFields):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
@@ -108,6 +94,11 @@ class GenerationRequest(Controls, ModelRequest):
     priority: int | None = None
     request_id: str | None = Field(None, max_length=256)
     user: str | None = Field(None, description="For the client's own records.")
+
+    @property
+    def sampling(self) -> JsonObject:
+        """The fields of `SamplingParams` that the client set."""
+        return without_nulls({name: getattr(self, name) for name in _SAMPLING_FIELDS})
 
 
 class CompletionRequest(GenerationRequest):
@@ -167,7 +158,7 @@ UNSUPPORTED = frozenset(
 )
 
 
-def unknown_fields(body: Body, path: str = "") -> dict[str, Any]:
+def unknown_fields(body: Body, path: str = "") -> JsonObject:
     unknown = {path + name: value for name, value in (body.model_extra or {}).items()}
     for name, value in vars(body).items():
         if isinstance(value, Body):

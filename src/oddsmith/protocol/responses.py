@@ -1,6 +1,6 @@
 """Response bodies, for the OpenAPI document. The server writes plain dicts, and the tests hold them to these."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -153,7 +153,7 @@ class ModelCard(_Closed):
     root: str
     parent: None
     max_model_len: int
-    permission: list[Any]
+    permission: list[str]
 
 
 class ModelList(_Closed):

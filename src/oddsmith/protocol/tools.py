@@ -1,9 +1,9 @@
 """Which tools a chat request may call, and the grammar that makes it."""
 
 import json
-from typing import Any
 
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
 from oddsmith.decoding.grammar import schema_source
 from oddsmith.errors import InvalidRequestError
 from oddsmith.protocol.requests import ChatRequest, Function, Tool
@@ -42,5 +42,5 @@ def tool_constraint(request: ChatRequest) -> StructuredOutputsParams | None:
     return StructuredOutputsParams(grammar="\n".join(rules))
 
 
-def tools_for_template(tools: list[Tool] | None) -> list[dict[str, Any]] | None:
+def tools_for_template(tools: list[Tool] | None) -> list[JsonObject] | None:
     return [{"type": tool.type, **tool.model_dump(exclude_unset=True)} for tool in tools] if tools else None

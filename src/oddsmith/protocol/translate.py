@@ -1,33 +1,38 @@
 """From a request body to prompts and `SamplingParams`."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from oddsmith.base import checks as check
-from oddsmith.engine.setup import Setup
+from oddsmith.base.checks import require
+from oddsmith.base.json_data import JsonObject, without_nulls
+from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.prompts import CHAT_TOKENIZATION, chat_prompt
-from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Controls, Conversation, GenerationRequest
+from oddsmith.frontend.chat import ChatPrompt, chat_prompt
+from oddsmith.frontend.frontend import Ask
+from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, GenerationRequest
 from oddsmith.protocol.tools import tool_constraint, tools_for_template
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
+from oddsmith.text.tokenizer import Tokenizer
 
 _GUIDED = ("json", "regex", "choice", "grammar")
 _CONSTRAINT_PARAMS = ("structured_outputs", "json_object", "whitespace_pattern", *_GUIDED)
+_COMPLETION_TOKENS = 16
+_LARGEST_BIAS = 100
 
 
-@dataclass
-class Translated:
-    prompts: list[dict[str, Any]]
+class Translated(NamedTuple):
+    prompts: Sequence[object]
     params: SamplingParams
-    tokenization: dict[str, Any]
+    tokenization: JsonObject
+    priority: int
 
-
-def _require(condition: object, param: str, message: str) -> None:
-    if not condition:
-        raise InvalidRequestError(message, param)
+    @property
+    def asks(self) -> list[Ask]:
+        return [Ask(prompt, self.params, self.priority) for prompt in self.prompts]
 
 
 @contextmanager
@@ -41,92 +46,85 @@ def in_the_words_of(request: GenerationRequest) -> Iterator[None]:
             names |= {"prompt": "messages", "logprobs": "top_logprobs" if request.logprobs else "logprobs"}
             if request.max_completion_tokens is not None:
                 names["max_tokens"] = "max_completion_tokens"
-        elif request.echo and request.prompt_logprobs is None:
+        elif request.echo and "prompt_logprobs" not in request.sampling:
             names["prompt_logprobs"] = "logprobs"
-        names |= dict.fromkeys(_CONSTRAINT_PARAMS, next(iter(_constraint_fields(request)), "tools"))
+        names |= dict.fromkeys(_CONSTRAINT_PARAMS, next(iter(_constraints(request)), "tools"))
         error.param = names.get(error.param or "", error.param)
         raise
 
 
-def _constraint_fields(request: GenerationRequest) -> list[str]:
-    names = ["structured_outputs", *(f"guided_{kind}" for kind in _GUIDED)]
-    names += ["response_format"] * bool(request.response_format and request.response_format.type != "text")
-    return [name for name in names if getattr(request, name) is not None]
+def _constraints(request: GenerationRequest) -> dict[str, JsonObject]:
+    """Each field that constrains the output, with its meaning as keywords of `StructuredOutputsParams`."""
+    found = {}
+    if "structured_outputs" in request.sampling:
+        found["structured_outputs"] = without_nulls(request.sampling["structured_outputs"])
+    for kind in _GUIDED:
+        if (value := getattr(request, f"guided_{kind}")) is not None:
+            found[f"guided_{kind}"] = {kind: value}
+    if (form := request.response_format) and form.type == "json_object":
+        found["response_format"] = {"json_object": True}
+    elif form and form.type == "json_schema":
+        found["response_format"] = {"json": form.json_schema and form.json_schema.json_schema}
+    return found
 
 
-def _constraint(request: GenerationRequest) -> Any:
+def _constraint(request: GenerationRequest) -> object:
+    constraints, pattern = _constraints(request), request.guided_whitespace_pattern
     forced_tools = tool_constraint(request) if isinstance(request, ChatRequest) else None
-    given = _constraint_fields(request) + ["tool_choice"] * bool(forced_tools)
-    _require(len(given) < 2, given[0] if given else "", f"Set only one of {' and '.join(given)}.")
-    pattern = request.guided_whitespace_pattern
-    _require(
-        pattern is None or (given and not forced_tools),
-        "guided_whitespace_pattern",
-        "guided_whitespace_pattern needs a JSON schema.",
-    )
-    if forced_tools or not given:
+    given = [*constraints, "tool_choice"] if forced_tools else list(constraints)
+    if len(given) > 1:
+        raise InvalidRequestError(f"Set only one of {' and '.join(given)}.", given[0])
+    if not constraints:
+        require(pattern is None, "guided_whitespace_pattern", "guided_whitespace_pattern needs a JSON schema.")
         return forced_tools
-    if request.structured_outputs is not None:
-        fields = {name: value for name, value in request.structured_outputs.items() if value is not None}
-    elif given != ["response_format"] or not request.response_format:
-        fields = {given[0].removeprefix("guided_"): getattr(request, given[0])}
-    elif request.response_format.type == "json_object":
-        fields = {"json_object": True}
-    else:
-        named = request.response_format.json_schema
-        _require(named, "response_format", 'A response_format of type "json_schema" needs json_schema.schema.')
-        fields = {"json": named and named.json_schema}
+    (fields,) = constraints.values()
+    if fields == {"json": None}:
+        raise InvalidRequestError('A response_format of type "json_schema" needs json_schema.schema.', given[0])
     return fields if pattern is None else {**fields, "whitespace_pattern": pattern}
 
 
+def _clamped(bias: float) -> float:
+    """What is not finite is left for `SamplingParams` to refuse."""
+    return max(-_LARGEST_BIAS, min(_LARGEST_BIAS, bias)) if math.isfinite(bias) else bias
+
+
+def _chat_logprobs(request: ChatRequest) -> int | None:
+    given = request.sampling
+    if not request.logprobs:
+        require(not request.top_logprobs, "top_logprobs", "top_logprobs needs logprobs=true.")
+        require(not given.get("logprob_token_ids"), "logprob_token_ids", "logprob_token_ids needs logprobs=true.")
+        require(not given.get("entropy") or "prompt_logprobs" in given, "entropy", "entropy needs logprobs=true.")
+        return None
+    if request.top_logprobs:
+        return request.top_logprobs
+    return None if given.get("logprob_token_ids") else 0
+
+
 class Translator:
-    def __init__(self, setup: Setup, trust_request_chat_template: bool = False) -> None:
-        self._setup, self._trust_templates = setup, trust_request_chat_template
-        self._defaults = dict(setup.sampling_defaults)
-        self._default_max_tokens = self._defaults.pop("max_tokens", None)
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, trust_request_chat_template: bool = False) -> None:
+        self._tokenizer, self._trust_templates = tokenizer, trust_request_chat_template
+        self._max_model_len = config.max_model_len
+        self._defaults = dict(config.sampling_defaults)
+        self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
         # A length that the operator set is a cap; the model's own is only a default.
-        by_operator = setup.args.generation_config != "auto" or "max_new_tokens" in (
-            setup.args.override_generation_config or {}
-        )
-        self._most_tokens = self._default_max_tokens if by_operator else None
+        override = config.args.override_generation_config or {}
+        is_operators = config.args.generation_config != "auto" or "max_new_tokens" in override
+        self._most_tokens = self._default_max_tokens if is_operators else None
 
     def translate(self, request: CompletionRequest | ChatRequest) -> Translated:
-        return self._chat(request) if isinstance(request, ChatRequest) else self._completion(request)
+        fields = dict(request.sampling)
+        prompts = self._chat(request, fields) if isinstance(request, ChatRequest) else self._completion(request, fields)
+        tokenization = {"add_special_tokens": request.add_special_tokens, "truncation_side": request.truncation_side}
+        return Translated(prompts, self._params(request, fields), without_nulls(tokenization), request.priority or 0)
 
-    def _completion(self, request: CompletionRequest) -> Translated:
-        prompt = request.prompt
-        listed: list[Any] = (
-            prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
-        )
-        logprobs = request.logprobs
-        scores = logprobs if request.echo and request.prompt_logprobs is None else request.prompt_logprobs
-        max_tokens = 16 if request.max_tokens is None else request.max_tokens
-        return self._translated(request, listed, {}, logprobs=logprobs, prompt_logprobs=scores, max_tokens=max_tokens)
-
-    def _chat(self, request: ChatRequest) -> Translated:
-        _require(request.logprobs or not request.top_logprobs, "top_logprobs", "top_logprobs needs logprobs=true.")
-        for name in ("logprob_token_ids", "entropy"):
-            scored = request.logprobs or (name == "entropy" and request.prompt_logprobs is not None)
-            _require(scored or not getattr(request, name), name, f"{name} needs logprobs=true.")
-        logprobs = request.top_logprobs or (None if request.logprob_token_ids else 0) if request.logprobs else None
-        scores = request.top_logprobs if request.echo and request.prompt_logprobs is None else request.prompt_logprobs
-        limits = (request.max_completion_tokens, request.max_tokens, self._default_max_tokens)
-        max_tokens = next((limit for limit in limits if limit is not None), None)
-        prompts = [self.render(request, request.messages)]
-        translated = self._translated(
-            request, prompts, CHAT_TOKENIZATION, logprobs=logprobs, prompt_logprobs=scores, max_tokens=max_tokens
-        )
-        translated.params = translated.params._for_chat()
-        return translated
-
-    def render(self, request: Conversation, messages: list[dict[str, Any]]) -> str:
-        _require(
+    def render(self, request: Conversation, messages: list[JsonObject]) -> ChatPrompt:
+        require(
             request.chat_template is None or self._trust_templates,
             "chat_template",
             "A request may bring its own chat_template only if the server has --trust-request-chat-template.",
         )
         return chat_prompt(
-            self._setup.tokenizer,
+            self._tokenizer,
             messages,
             request.chat_template_kwargs,
             chat_template=request.chat_template,
@@ -136,35 +134,46 @@ class Translator:
             documents=request.documents,
         )
 
-    def _translated(
-        self, request: GenerationRequest, prompts: list[Any], tokenization: dict[str, Any], **overrides: Any
-    ) -> Translated:
-        _require(request.stream or not request.stream_options, "stream_options", "stream_options needs stream=true.")
-        fields = {name: getattr(request, name) for name in Controls.model_fields} | overrides
-        if (max_tokens := fields.pop("max_tokens")) is not None:
-            _require(
-                max_tokens or request.echo or fields["prompt_logprobs"] is not None,
-                "max_tokens",
-                "max_tokens=0 generates nothing, so it needs echo or prompt_logprobs.",
+    def _completion(self, request: CompletionRequest, fields: JsonObject) -> Sequence[object]:
+        """Gives the prompts, and adds to `fields` what this route spells in its own way."""
+        fields["logprobs"] = request.logprobs
+        if request.echo:
+            fields.setdefault("prompt_logprobs", request.logprobs)
+        self._settle_max_tokens(request, fields, _COMPLETION_TOKENS)
+        given = request.prompt
+        is_one = not given or isinstance(given, str) or isinstance(given[0], int)
+        return [
+            {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "cache_salt": request.cache_salt}
+            for prompt in ([given] if is_one else given)
+        ]
+
+    def _chat(self, request: ChatRequest, fields: JsonObject) -> Sequence[object]:
+        fields["logprobs"] = _chat_logprobs(request)
+        if request.echo:
+            fields.setdefault("prompt_logprobs", request.top_logprobs)
+        if request.max_completion_tokens is not None:
+            fields["max_tokens"] = request.max_completion_tokens
+        self._settle_max_tokens(request, fields, self._default_max_tokens)
+        return [dataclasses.replace(self.render(request, request.messages), cache_salt=request.cache_salt)]
+
+    def _settle_max_tokens(self, request: GenerationRequest, fields: JsonObject, default: int | None) -> None:
+        if "max_tokens" in fields:
+            check.integer("max_tokens", fields["max_tokens"], 0, self._max_model_len)
+        max_tokens = fields.setdefault("max_tokens", default)
+        if max_tokens == 0 and not request.echo and fields.get("prompt_logprobs") is None:
+            raise InvalidRequestError(
+                "max_tokens=0 generates nothing, so it needs echo or prompt_logprobs.", "max_tokens"
             )
-            if request.max_tokens is not None or getattr(request, "max_completion_tokens", None) is not None:
-                check.integer("max_tokens", max_tokens, 0, self._setup.max_model_len)
-            max_tokens = min(max_tokens, self._most_tokens or max_tokens)
-        if request.logit_bias:
-            biases = request.logit_bias.items()
-            fields["logit_bias"] = {token: max(-100, min(100, b)) if math.isfinite(b) else b for token, b in biases}
-        fields |= {"structured_outputs": _constraint(request), "extra_args": request.vllm_xargs}
-        params = SamplingParams(
-            **self._defaults | {name: value for name, value in fields.items() if value is not None},
-            max_tokens=max_tokens,
+        if max_tokens and self._most_tokens:
+            fields["max_tokens"] = min(max_tokens, self._most_tokens)
+
+    def _params(self, request: GenerationRequest, fields: JsonObject) -> SamplingParams:
+        require(request.stream or not request.stream_options, "stream_options", "stream_options needs stream=true.")
+        if "logit_bias" in fields:
+            fields["logit_bias"] = {token: _clamped(bias) for token, bias in fields["logit_bias"].items()}
+        fields["structured_outputs"] = _constraint(request)
+        return SamplingParams(
+            **self._defaults | fields,
+            extra_args=request.vllm_xargs,
             output_kind=RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY,
-        )
-        chosen = {name: getattr(request, name) for name in ("add_special_tokens", "truncation_side")}
-        return Translated(
-            [
-                {"prompt" if isinstance(p, str) else "prompt_token_ids": p, "cache_salt": request.cache_salt}
-                for p in prompts
-            ],
-            params,
-            tokenization | {name: value for name, value in chosen.items() if value is not None},
         )

@@ -1,1 +1,1 @@
-"""The HTTP server: FastAPI on uvicorn, above `AsyncLLM`."""
+"""The HTTP server: FastAPI on uvicorn, above an engine process."""

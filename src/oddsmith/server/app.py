@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import orjson
 from fastapi import APIRouter, Depends, FastAPI, Header, Response
@@ -14,10 +14,12 @@ from starlette.exceptions import HTTPException
 
 import oddsmith
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
 from oddsmith.protocol.body_checker import BodyChecker
-from oddsmith.server.access import AccessMiddleware, LimitedRoute
+from oddsmith.server.access import AccessMiddleware
+from oddsmith.server.body import LimitedRoute
 from oddsmith.server.errors import error_response
 from oddsmith.server.lazy_response import LazyResponse
 from oddsmith.server.pages import add_playground
@@ -25,26 +27,26 @@ from oddsmith.server.service import Service
 
 IGNORED_HEADER = "X-Oddsmith-Ignored-Fields"
 RequestId = Annotated[str | None, Header(alias="X-Request-Id", max_length=256)]
-_ERRORS: dict[int | str, dict[str, Any]] = {status: {"model": responses.ErrorResponse} for status in ("4XX", 503)}
-_STREAMS: dict[int | str, dict[str, Any]] = {
+_ERRORS: dict[int | str, JsonObject] = {status: {"model": responses.ErrorResponse} for status in ("4XX", 503)}
+_STREAMS: dict[int | str, JsonObject] = {
     200: {"description": "With `stream`, chunks as server-sent events.", "content": {"text/event-stream": {}}}
 }
 
 
 class _Routes:
     def __init__(self, service: Service) -> None:
-        self._service, self._tokenizer, self._llm = service, service.tokenizer, service.llm
+        self._service, self._tokenizer, self._config = service, service.tokenizer, service.engine.config
         self._started = int(time.time())
-        self._vetter = BodyChecker(service.names)
+        self._body_checker = BodyChecker(service.names)
 
-    def _vet(self, body: requests.ModelRequest) -> dict[str, str]:
+    def _checked(self, body: requests.ModelRequest) -> dict[str, str]:
         """Returns the header that names unknown fields."""
-        names = self._vetter.vet(body)
+        names = self._body_checker.check(body)
         return {IGNORED_HEADER: ", ".join(names)[:2000]} if names else {}
 
     def _deliver(self, body: requests.ModelRequest, parts: AsyncGenerator[bytes, None]) -> Response:
         streams = isinstance(body, requests.GenerationRequest) and bool(body.stream)
-        return LazyResponse(parts, streams, self._vet(body), self._service.settings.client_timeout)
+        return LazyResponse(parts, streams, self._checked(body), self._service.settings.client_timeout)
 
     async def completions(self, body: requests.CompletionRequest, request_id: RequestId = None) -> Response:
         return self._deliver(body, self._service.generate(body, request_id))
@@ -62,15 +64,15 @@ class _Routes:
         def work() -> object:
             if (body.prompt is None) == (body.messages is None):
                 raise InvalidRequestError("Set either prompt or messages.", "prompt")
-            is_plain = body.prompt is not None
-            text = body.prompt or "" if is_plain else self._service.translator.render(body, body.messages or [])
-            tokens = self._tokenizer.encode(
-                text, is_plain if body.add_special_tokens is None else body.add_special_tokens
-            )
+            if body.prompt is not None:
+                tokens = self._tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+            else:
+                chat = self._service.translator.render(body, body.messages or [])
+                tokens = self._tokenizer.encode(chat.text, body.add_special_tokens is True)
             pieces = self._tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
             return {
                 "count": len(tokens),
-                "max_model_len": self._llm.max_model_len,
+                "max_model_len": self._config.max_model_len,
                 "tokens": tokens,
                 "token_strs": pieces,
             }
@@ -79,11 +81,8 @@ class _Routes:
 
     async def detokenize(self, body: requests.DetokenizeRequest) -> Response:
         def work() -> object:
-            return {
-                "prompt": self._tokenizer.decode(
-                    check.token_ids("tokens", body.tokens, self._llm._setup.model.vocab_size)
-                )
-            }
+            tokens = check.token_ids("tokens", body.tokens, self._config.vocab_size)
+            return {"prompt": self._tokenizer.decode(tokens)}
 
         return self._deliver(body, self._computed(work))
 
@@ -93,20 +92,20 @@ class _Routes:
         )
 
     async def models(self) -> responses.ModelList:
-        card: dict[str, Any] = {
+        card: JsonObject = {
             "object": "model",
             "created": self._started,
             "owned_by": "oddsmith",
             "parent": None,
             "permission": [],
         }
-        card |= {"root": self._llm._setup.files.name, "max_model_len": self._llm.max_model_len}
+        card |= {"root": self._config.model_name, "max_model_len": self._config.max_model_len}
         return responses.ModelList(
             object="list", data=[responses.ModelCard(id=name, **card) for name in self._service.names]
         )
 
     async def health(self) -> Response:
-        await self._llm.check_health()
+        self._service.engine.check_health()
         return Response()
 
     async def version(self) -> responses.Version:
@@ -125,7 +124,7 @@ def build_app(service: Service) -> FastAPI:
     app.get("/version")(routes.version)
     add_playground(app)
 
-    # The gate checks the key, before any body is read; this only says so in the OpenAPI document.
+    # AccessMiddleware checks the key, before any body is read; this only says so in the OpenAPI document.
     guarded = APIRouter(
         route_class=LimitedRoute, dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else []
     )

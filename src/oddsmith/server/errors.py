@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 import orjson
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import EngineDeadError, OddsmithError
 from oddsmith.protocol import errors
 
@@ -43,7 +43,7 @@ def _as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "The server failed to answer this request. Its log has the cause.")
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def error_body(error: Exception) -> JsonObject:
     api_error = _as_api_error(error)
     return errors.error_body(api_error.status_code, api_error.detail, api_error.param)
 

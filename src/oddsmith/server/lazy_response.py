@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -60,7 +59,7 @@ class LazyResponse(Response):
         await send({"type": "http.response.body", "body": b""})
 
 
-async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
+async def _first_of(*coroutines: Coroutine[object, object, None]) -> None:
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

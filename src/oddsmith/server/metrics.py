@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from oddsmith.async_llm import AsyncLLM
+from oddsmith.base.json_data import JsonObject
+from oddsmith.engine.supervisor import Supervisor
 from oddsmith.outputs import RequestOutput
 
 _LABELS = ["model_name", "engine"]
@@ -34,10 +34,10 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    def __init__(self, llm: AsyncLLM, model_name: str) -> None:
-        self._llm, self._labels, self._registry = llm, [model_name, "0"], CollectorRegistry()
+    def __init__(self, supervisor: Supervisor, model_name: str) -> None:
+        self._supervisor, self._labels, self._registry = supervisor, [model_name, "0"], CollectorRegistry()
         self._registry.register(self)
-        common: dict[str, Any] = {"labelnames": _LABELS, "registry": self._registry}
+        common: JsonObject = {"labelnames": _LABELS, "registry": self._registry}
         self.counters = {
             name: Counter(f"oddsmith:{name}", text, **common).labels(*self._labels) for name, text in _COUNTERS.items()
         }
@@ -55,7 +55,7 @@ class Metrics(Collector):
         self._endings.labels(*self._labels, reason).inc()
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._llm.get_stats()
+        stats = self._supervisor.stats
         for family, name, text, value in [
             (GaugeMetricFamily, "num_requests_running", "Requests that hold cache blocks.", stats.num_running_requests),
             (GaugeMetricFamily, "num_requests_waiting", "Requests in the queue.", stats.num_waiting_requests),
@@ -66,7 +66,7 @@ class Metrics(Collector):
                 stats.num_held_blocks / stats.num_blocks,
             ),
             (CounterMetricFamily, "num_preemptions", "Sequences preempted.", stats.num_preemptions),
-            (CounterMetricFamily, "engine_restarts", "Engine processes replaced.", self._llm._supervisor.restarts),
+            (CounterMetricFamily, "engine_restarts", "Engine processes replaced.", self._supervisor.restarts),
         ]:
             metric = family(f"oddsmith:{name}", text, labels=_LABELS)
             metric.add_metric(self._labels, value)

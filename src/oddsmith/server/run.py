@@ -6,12 +6,12 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from typing import Any
 
 import uvicorn
 
-from oddsmith.async_llm import AsyncLLM
+from oddsmith.config import EngineArgs
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.server.app import build_app
 from oddsmith.server.service import Service
 from oddsmith.server.settings import Settings
@@ -34,16 +34,16 @@ def _bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(model: str, settings: Settings, **engine_options: Any) -> None:
+def serve(args: EngineArgs, settings: Settings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     _log.addHandler(handler)
     _log.setLevel(logging.INFO)
     with _bind(settings) as listener:  # Before the model, which may take long to load.
-        llm = AsyncLLM(model, **engine_options)
+        engine = RemoteEngine(args)
         try:
             config = uvicorn.Config(
-                build_app(Service(llm, settings)),
+                build_app(Service(engine, settings)),
                 access_log=not settings.disable_uvicorn_access_log,
                 timeout_graceful_shutdown=settings.shutdown_timeout,
                 lifespan="off",
@@ -57,8 +57,8 @@ def serve(model: str, settings: Settings, **engine_options: Any) -> None:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             listener.listen(config.backlog)
             host, port = listener.getsockname()[:2]
-            _log.info("Serving %s at http://%s:%d", model, f"[{host}]" if ":" in host else host, port)
+            _log.info("Serving %s at http://%s:%d", args.model, f"[{host}]" if ":" in host else host, port)
             with suppress(KeyboardInterrupt):
                 uvicorn.Server(config).run([listener])
         finally:
-            llm.shutdown()
+            engine.shutdown()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from oddsmith.base import checks as check
 from oddsmith.base.files import read_text
+from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.text.tools import spell_out_tools
 
@@ -63,7 +64,7 @@ def render_chat(template: str | Mapping[str, str] | None, conversation: object, 
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _message(given: object) -> dict[str, Any]:
+def _message(given: object) -> JsonObject:
     """OpenAI's form of a message as templates expect it: one string of content, and parsed tool arguments."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         check.refuse("messages", given, 'dicts with a "role" and a "content"')
@@ -99,7 +100,7 @@ def _tool_call(call: Any) -> Any:
     return {**call, "function": {**call["function"], "arguments": parsed}}
 
 
-def _render(template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+def _render(template: str, messages: list[JsonObject], variables: Mapping[str, Any]) -> str:
     compiled = compile_template(template)
     try:
         return compiled.render({**variables, "messages": messages})

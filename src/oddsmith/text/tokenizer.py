@@ -30,7 +30,7 @@ _BYTE_OF_CHARACTER = _byte_level_alphabet()
 class Tokenizer:
     """Has the methods of a Transformers tokenizer that vLLM scripts commonly call."""
 
-    def __init__(self, file: Path, config: Mapping[str, Any], chat_template: str | Mapping[str, str] | None) -> None:
+    def __init__(self, file: Path, config: Mapping[str, object], chat_template: str | Mapping[str, str] | None) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(read_text(file))
         except Exception as error:  # The library raises plain Exception.
@@ -52,7 +52,7 @@ class Tokenizer:
         self._decoders = {step.get("type") for step in settings.get("decoders", [settings])}
         self._bytes: dict[int, bytes] = {}
 
-    def _named_token(self, name: str, config: Mapping[str, Any]) -> tuple[str | None, int | None]:
+    def _named_token(self, name: str, config: Mapping[str, object]) -> tuple[str | None, int | None]:
         """GPT-2, for one, gives only an id, in the model's own config."""
         token_id = config.get(f"{name}_id")
         if name not in self._named and isinstance(token_id, int) and 0 <= token_id <= check.INT32_MAX:
@@ -85,9 +85,7 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())
 
-    def apply_chat_template(
-        self, conversation: Sequence[Mapping[str, Any]], *, tokenize: bool = True, **options: Any
-    ) -> Any:
+    def apply_chat_template(self, conversation: object, *, tokenize: bool = True, **options: Any) -> Any:
         """The conversation as token ids, or as text. Other keywords are variables of the template."""
         template = options.pop("chat_template", None) or self.chat_template
         text = render_chat(template, conversation, {**self._named, **options})

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
 from oddsmith.text.detokenizer import Detokenizer
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -24,7 +25,7 @@ def call_frame(name: str) -> tuple[str, str]:
     return f'{OPEN}\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ', f"}}\n{CLOSE}"
 
 
-def spell_out_tools(messages: list[dict[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
+def spell_out_tools(messages: list[JsonObject], tools: Sequence[Any]) -> list[JsonObject]:
     """For a template that knows nothing of tools: puts them, and earlier calls, into the messages' text."""
 
     def as_json(name: str, value: object) -> str:
@@ -33,7 +34,7 @@ def spell_out_tools(messages: list[dict[str, Any]], tools: Sequence[Any]) -> lis
         except (TypeError, ValueError):
             check.refuse(name, value, "JSON data")
 
-    def with_calls(message: dict[str, Any]) -> dict[str, Any]:
+    def with_calls(message: JsonObject) -> JsonObject:
         functions = [call["function"] for call in message.get("tool_calls") or ()]
         calls = [as_json("messages", f["arguments"]).join(call_frame(str(f.get("name")))) for f in functions]
         return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}

@@ -1,1 +1,1 @@
-"""The CPU kernels of csrc/, behind the ops protocol."""
+"""The backend on the CPU kernels of csrc/."""

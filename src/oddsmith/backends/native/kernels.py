@@ -3,13 +3,19 @@
 import importlib
 import os
 import platform
-from typing import Any
+from types import ModuleType
+
+import numpy as np
+import numpy.typing as npt
 
 from oddsmith.base import checks as check
-from oddsmith.base.machine import usable_cores
+from oddsmith.base.arithmetic import round_up
+from oddsmith.base.machine import reserve, usable_cores
+
+_HUGE_PAGE = 2 << 20
 
 
-def _build(isa: str) -> Any:
+def _build(isa: str) -> ModuleType:
     return importlib.import_module(f"oddsmith.backends.native._kernels_{isa}")
 
 
@@ -18,12 +24,30 @@ def supported_isas() -> list[str]:
     return list(_build("neon" if platform.machine() in ("aarch64", "arm64") else "baseline").supported_isas())
 
 
+def chosen_isa() -> str:
+    supported = supported_isas()
+    return check.one_of("ODDSMITH_ISA", os.environ.get("ODDSMITH_ISA") or supported[0], supported)
+
+
 class Kernels:
     """One build of the kernels, and the threads that run them."""
 
     def __init__(self, num_threads: int | None = None, isa: str | None = None) -> None:
-        supported = supported_isas()
-        self.isa = check.one_of("ODDSMITH_ISA", isa or os.environ.get("ODDSMITH_ISA") or supported[0], supported)
+        self.isa = isa or chosen_isa()
         self.num_threads = num_threads or usable_cores()
         self.module = _build(self.isa)
-        self.pool = self.module.Kernels(self.num_threads)
+        self.pool = self.module.ThreadPool(self.num_threads)
+
+
+class Region:
+    """Reserved memory, faulted in by all threads just ahead of its use."""
+
+    def __init__(self, kernels: Kernels, size: int) -> None:
+        self.memory: npt.NDArray[np.uint8] = reserve(size)
+        self._pool, self._touched = kernels.pool, 0
+        self._stride = min(kernels.num_threads, 16) * _HUGE_PAGE
+
+    def touch_up_to(self, end: int) -> None:
+        if end > self._touched:
+            start, self._touched = self._touched, round_up(end, self._stride)
+            self._pool.touch(self.memory[start : self._touched])

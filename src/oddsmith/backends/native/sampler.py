@@ -1,46 +1,60 @@
-"""Work on rows of logits. It runs on the host, whichever backend made them."""
+"""The sampler's primitives on the host. A row is a NumPy array."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import numpy as np
 
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.logprobs import Floats, Ints
+from oddsmith.backends.sampler import Draw, Edits, Summary
+from oddsmith.base.arrays import Floats, Ints
 
 
-class Summary(NamedTuple):
-    """Of each row and a token in it. A logprob is (logit - peak) - log_total."""
-
-    logits: Floats
-    ranks: Ints
-    peaks: Floats
-    log_totals: Floats
-    """NaN for a row that holds NaN or +inf, or nothing above -inf."""
-    entropies: Floats
-    top_ids: Ints
-    top_logits: Floats
-
-
-class Draw(NamedTuple):
-    temperature: float
-    min_p: float
-    top_k: int
-    top_p: float
-    uniform: float
-    rewrite: bool
-    """Leave the row as it was drawn from: divided by the temperature, and filtered."""
-
-
-class Vocabulary:
+class NativeSampler:
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+        self._module, self._pool = kernels.module, kernels.pool
+
+    def edited(self, rows: Sequence[Floats], edits: Sequence[Edits]) -> list[Floats]:
+        copies = [row.copy() for row in rows]
+        with np.errstate(all="ignore"):  # What overflows fails its request at the draw; it need not warn too.
+            for logits, own in zip(copies, edits, strict=True):
+                _add_biases_and_penalties(logits, own)
+                self._mask(logits, own)
+        return copies
+
+    def _mask(self, logits: Floats, edits: Edits) -> None:
+        for mask in edits.allowed:
+            self._module.mask(logits, mask)
+        for ids in edits.banned:
+            logits[ids] = -np.inf
+        for ids in edits.postponed:
+            before = logits[ids]
+            logits[ids] = -np.inf
+            if logits.max() == -np.inf:
+                logits[ids] = before
 
     def summarize(self, rows: Sequence[Floats], tokens: Sequence[int], k: int) -> Summary:
-        return Summary(*self._kernels.pool.summarize(rows, tokens, k))
+        return Summary(*self._pool.summarize(rows, tokens, k))
 
     def draw(self, rows: Sequence[Floats], draws: Sequence[Draw]) -> list[int]:
-        """A token for each row, or -1 where it has no softmax."""
-        return list(self._kernels.pool.draw(rows, draws))
+        return list(self._pool.draw(rows, draws))
 
-    def mask(self, row: Floats, allowed: bytes) -> None:
-        """Sets to -inf each logit whose bit is clear."""
-        self._kernels.module.mask(row, allowed)
+    def gather(self, rows: Sequence[Floats], ids: Ints) -> Floats:
+        return np.stack([row[own] for row, own in zip(rows, ids, strict=True)])
+
+    def to_host(self, rows: Sequence[Floats]) -> Floats:
+        return np.stack(rows)
+
+    def overwrite(self, row: Floats, values: Floats) -> None:
+        row[:] = values
+
+
+def _add_biases_and_penalties(logits: Floats, edits: Edits) -> None:
+    if edits.bias:
+        logits[edits.bias.ids] += edits.bias.amounts
+    if edits.repetition:
+        ids, penalty = edits.repetition
+        seen = logits[ids]
+        logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+    if edits.counts:
+        ids, counts, frequency, presence = edits.counts
+        logits[ids] = logits[ids] - frequency * counts - presence

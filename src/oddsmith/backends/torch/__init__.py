@@ -1,1 +1,1 @@
-"""The ops protocol on PyTorch, for GPUs."""
+"""The backend on PyTorch, for GPUs."""

@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from oddsmith.backends.torch.attention import BLOCK_SIZE, Layout, Plan
+from oddsmith.backends.interface import BLOCK_SIZE, AttentionShape
+from oddsmith.backends.torch.attention import PagedAttention
+from oddsmith.backends.torch.step import TorchStep
 
 _SMALLEST_SIDE = 16  # Of a tl.dot.
 
@@ -56,23 +58,20 @@ def kernel(  # type: ignore[no-untyped-def]
     tl.store(out + places, (mixed / tl.where(tokens < count, total, 1.0)[:, None]).to(query.dtype), mask=real)
 
 
-def _tables(layout: Layout, tokens: int) -> tuple[Tensor, Tensor]:
+def _tables(step: TorchStep, tokens: int) -> tuple[Tensor, Tensor]:
     """(span, first row, first position, count) for each tile, and each span's blocks."""
-    if tokens not in layout.tables:
-        tiles = [
-            (index, layout.first_rows[index] + done, span.start + done, min(tokens, span.length - done))
-            for index, span in enumerate(layout.spans)
-            for done in range(0, span.length, tokens)
-        ]
-        blocks = np.zeros((len(layout.spans), max(len(span.blocks) for span in layout.spans)), np.int32)
-        for row, span in zip(blocks, layout.spans, strict=True):
-            row[: len(span.blocks)] = span.blocks
-        layout.tables[tokens] = layout.tensor(np.array(tiles, np.int32)), layout.tensor(blocks)
-    return layout.tables[tokens]
+    tiles = [
+        (index, step.first_rows[index] + done, span.start + done, min(tokens, span.length - done))
+        for index, span in enumerate(step.spans)
+        for done in range(0, span.length, tokens)
+    ]
+    blocks = np.zeros((len(step.spans), max(len(span.blocks) for span in step.spans)), np.int32)
+    for row, span in zip(blocks, step.spans, strict=True):
+        row[: len(span.blocks)] = span.blocks
+    return step.tensor(np.array(tiles, np.int32)), step.tensor(blocks)
 
 
-def constants(plan: Plan) -> dict[str, int]:
-    shape = plan.shape
+def constants(shape: AttentionShape) -> dict[str, int]:
     group, padded_dim = shape.query_heads // shape.kv_heads, max(_SMALLEST_SIDE, triton.next_power_of_2(shape.head_dim))
     return {
         "KV_HEADS": shape.kv_heads,
@@ -86,13 +85,15 @@ def constants(plan: Plan) -> dict[str, int]:
     }
 
 
-def attend(queries: Tensor, plan: Plan, keys: Tensor, values: Tensor) -> Tensor:
-    shape, sizes, queries = plan.shape, constants(plan), queries.contiguous()
-    tiles, blocks = _tables(plan.layout, sizes["QUERIES"] // sizes["GROUP"])
-    out = torch.empty_like(queries)
-    settings = float(shape.scale), shape.window or 2**30, float(shape.soft_cap or 0)
-    with torch.cuda.device(queries.get_device()):  # Triton launches on the current device.
-        kernel[len(tiles), shape.kv_heads](
-            queries, keys, values, out, tiles, blocks, blocks.shape[1], *settings, **sizes
-        )
-    return out
+class TritonAttention(PagedAttention):
+    def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
+        shape, sizes, queries = self.shape, constants(self.shape), queries.contiguous()
+        tokens, (keys, values) = sizes["QUERIES"] // sizes["GROUP"], step.pages[self.layer]
+        tiles, blocks = step.shared(tokens, lambda: _tables(step, tokens))
+        out = torch.empty_like(queries)
+        settings = float(shape.scale), shape.window or 2**30, float(shape.soft_cap or 0)
+        with torch.cuda.device(queries.get_device()):  # Triton launches on the current device.
+            kernel[len(tiles), shape.kv_heads](
+                queries, keys, values, out, tiles, blocks, blocks.shape[1], *settings, **sizes
+            )
+        return out

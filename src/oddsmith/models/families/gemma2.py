@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from oddsmith.models.architecture import Architecture, Layer
+from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.layers.layer import Layer
 
 DEFAULTS = {
     "num_attention_heads": 8,
@@ -26,6 +27,7 @@ def layout(config: ModelConfig, head_norms: bool) -> Architecture:
     config.require(use_bidirectional_attention=False)
     bias = config.flag("attention_bias", False)
     model = llama.layout(config, qkv_bias=bias, out_bias=bias, head_norms=head_norms)
+    activation = config.activation("hidden_activation", "gelu_pytorch_tanh")
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
     score_cap, logit_cap = (
         None if config.get(key) is None else config.number(key)
@@ -33,18 +35,22 @@ def layout(config: ModelConfig, head_norms: bool) -> Architecture:
     )
 
     def layer(index: int, plain: Layer) -> Layer:
-        at = f"layers.{index}"
+        at, plain = f"layers.{index}", llama.with_shape(plain, scale=scale, soft_cap=score_cap)
         return replace(
             plain,
-            attention=replace(plain.attention, scale=scale, soft_cap=score_cap),
-            mlp_norm=f"{at}.pre_feedforward_layernorm",
-            output_norms=(f"{at}.post_attention_layernorm", f"{at}.post_feedforward_layernorm"),
+            mixer=replace(llama.attention_of(plain), out_norm=f"{at}.post_attention_layernorm"),
+            feed_forward_norm=f"{at}.pre_feedforward_layernorm",
+            feed_forward=replace(
+                llama.mlp_of(plain), activation=activation, out_norm=f"{at}.post_feedforward_layernorm"
+            ),
         )
 
     return replace(
         llama.with_layers(model, layer),
-        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
-        norm_offset=1.0,
+        norms=replace(model.norms, offset=1.0),
         embedding_scale=model.hidden_size**0.5,
         logit_cap=logit_cap,
     )
+
+
+MODEL_TYPES = {"gemma2": describe}

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from oddsmith.models.architecture import Architecture, Layer
+from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import gemma2, llama
+from oddsmith.models.layers.layer import Layer
 from oddsmith.models.rotary import rotary_embedding
 
 
@@ -20,11 +21,12 @@ def describe(config: ModelConfig) -> Architecture:
     }
     local = {"rope_theta": config.get("rope_local_base_freq", 1e4), **kinds.section("sliding_attention")}
     model = gemma2.layout(config.over({"rope_scaling": wide}), head_norms=True)
-    rotary = rotary_embedding(config.over({"rope_scaling": local}), model.layers[0].attention.head_dim)
+    rotary = rotary_embedding(config.over({"rope_scaling": local}), llama.attention_of(model.layers[0]).shape.head_dim)
 
     def layer(index: int, plain: Layer) -> Layer:
-        attention = replace(plain.attention, rotary_frequencies=rotary.frequencies, rotary_scale=rotary.scale)
-        return replace(plain, attention=attention) if attention.window else plain
+        if not llama.attention_of(plain).shape.window:
+            return plain
+        return llama.with_shape(plain, rotary_frequencies=rotary.frequencies, rotary_scale=rotary.scale)
 
     config.size("sliding_window")
     period = config.size("sliding_window_pattern", 6)
@@ -37,3 +39,6 @@ def describe_text_of(config: ModelConfig) -> Architecture:
     model = describe(config.only(config.section("text_config")))
     unused = (*model.unused, "vision_tower.*", "multi_modal_projector.*")
     return replace(model, prefixes=("model.", "language_model.", "model."), unused=unused)
+
+
+MODEL_TYPES = {"gemma3_text": describe, "gemma3": describe_text_of}

@@ -1,8 +1,12 @@
 """GPT-2."""
 
 from oddsmith.backends.interface import AttentionShape
-from oddsmith.models.architecture import Architecture, Layer, Mlp, Projection
+from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
+from oddsmith.models.layers.attention import SelfAttention
+from oddsmith.models.layers.feed_forward import Mlp
+from oddsmith.models.layers.layer import Layer
+from oddsmith.models.layers.parts import NormKind, Projection
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -17,23 +21,24 @@ def describe(config: ModelConfig) -> Architecture:
         return Projection({name: outputs}, inputs, bias=True, transposed=True)
 
     def layer(at: str) -> Layer:
-        return Layer(
-            attention_norm=f"{at}.ln_1",
+        attention = SelfAttention(
             qkv=conv1d(f"{at}.attn.c_attn", hidden, 3 * hidden),
-            attention=AttentionShape(heads, heads, head_dim, scale),
-            attention_out=conv1d(f"{at}.attn.c_proj", hidden, hidden),
-            mlp_norm=f"{at}.ln_2",
-            mlp=Mlp(conv1d(f"{at}.mlp.c_fc", hidden, inner), conv1d(f"{at}.mlp.c_proj", inner, hidden)),
+            shape=AttentionShape(heads, heads, head_dim, scale),
+            out=conv1d(f"{at}.attn.c_proj", hidden, hidden),
         )
+        mlp = Mlp(
+            inner=conv1d(f"{at}.mlp.c_fc", hidden, inner),
+            activation=config.activation("activation_function", "gelu_new"),
+            gated=False,
+            out=conv1d(f"{at}.mlp.c_proj", inner, hidden),
+        )
+        return Layer(f"{at}.ln_1", attention, f"{at}.ln_2", mlp)
 
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
         context_length=config.size("n_positions", 1024),
-        activation=config.activation("activation_function", "gelu_new"),
-        gated=False,
-        norm_epsilon=config.number("layer_norm_epsilon", 1e-5),
-        layer_norm=True,
+        norms=NormKind(config.number("layer_norm_epsilon", 1e-5), centered=True),
         tied=config.flag("tie_word_embeddings", True),
         prefixes=("transformer.",),
         embedding="wte",
@@ -42,3 +47,6 @@ def describe(config: ModelConfig) -> Architecture:
         final_norm="ln_f",
         unused=("*.attn.bias", "*.attn.masked_bias"),
     )
+
+
+MODEL_TYPES = {"gpt2": describe}

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from oddsmith.backends.interface import AttentionShape
-from oddsmith.models.architecture import Architecture, Layer, Mlp, Projection
+from oddsmith.backends.interface import Activation, AttentionShape
+from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
+from oddsmith.models.layers.attention import SelfAttention
+from oddsmith.models.layers.feed_forward import Mlp
+from oddsmith.models.layers.layer import Layer
+from oddsmith.models.layers.parts import NormKind, Projection
 from oddsmith.models.rotary import rotary_embedding
 
 
@@ -16,10 +21,12 @@ def describe(config: ModelConfig) -> Architecture:
     return layout(config, qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias", False))
 
 
-def gated_mlp(at: str, hidden: int, inner: int, bias: bool = False) -> Mlp:
+def gated_mlp(at: str, hidden: int, inner: int, activation: Activation, bias: bool = False) -> Mlp:
     return Mlp(
-        Projection({f"{at}.gate_proj": inner, f"{at}.up_proj": inner}, hidden, bias),
-        Projection({f"{at}.down_proj": hidden}, inner, bias),
+        inner=Projection({f"{at}.gate_proj": inner, f"{at}.up_proj": inner}, hidden, bias),
+        activation=activation,
+        gated=True,
+        out=Projection({f"{at}.down_proj": hidden}, inner, bias),
     )
 
 
@@ -39,28 +46,25 @@ def layout(
         config.refuse("num_key_value_heads", "divisors of num_attention_heads")
     head_dim = config.size("head_dim", hidden // heads, most=4096)
     rotary = rotary_embedding(config, head_dim, partial_rotary)
-    attention = AttentionShape(heads, kv_heads, head_dim, head_dim**-0.5, rotary.frequencies, rotary.scale)
+    activation = config.activation("hidden_act", "silu")
+    shape = AttentionShape(heads, kv_heads, head_dim, head_dim**-0.5, rotary.frequencies, rotary.scale)
     qkv = {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
 
     def layer(at: str) -> Layer:
-        return Layer(
-            attention_norm=f"{at}.input_layernorm",
+        attention = SelfAttention(
             qkv=Projection({f"{at}.self_attn.{name}": size for name, size in qkv.items()}, hidden, qkv_bias),
             head_norms=(f"{at}.self_attn.q_norm", f"{at}.self_attn.k_norm") if head_norms else None,
-            attention=attention,
-            attention_out=Projection({f"{at}.self_attn.o_proj": hidden}, heads * head_dim, out_bias),
-            mlp_norm=f"{at}.post_attention_layernorm",
-            mlp=gated_mlp(f"{at}.mlp", hidden, inner, mlp_bias),
+            shape=shape,
+            out=Projection({f"{at}.self_attn.o_proj": hidden}, heads * head_dim, out_bias),
         )
+        mlp = gated_mlp(f"{at}.mlp", hidden, inner, activation, mlp_bias)
+        return Layer(f"{at}.input_layernorm", attention, f"{at}.post_attention_layernorm", mlp)
 
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
         context_length=rotary.context_length,
-        activation=config.activation("hidden_act", "silu"),
-        gated=True,
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        layer_norm=False,
+        norms=NormKind(config.number("rms_norm_eps", 1e-6)),
         tied=config.flag("tie_word_embeddings", False),
         prefixes=("model.",),
         embedding="embed_tokens",
@@ -68,6 +72,22 @@ def layout(
         final_norm="norm",
         unused=("*rotary_emb.inv_freq",),
     )
+
+
+def attention_of(layer: Layer) -> SelfAttention:
+    assert isinstance(layer.mixer, SelfAttention)
+    return layer.mixer
+
+
+def mlp_of(layer: Layer) -> Mlp:
+    assert isinstance(layer.feed_forward, Mlp)
+    return layer.feed_forward
+
+
+def with_shape(layer: Layer, **changes: Any) -> Layer:
+    """Changes fields of the layer's `AttentionShape`."""
+    attention = attention_of(layer)
+    return replace(layer, mixer=replace(attention, shape=replace(attention.shape, **changes)))
 
 
 def with_layers(model: Architecture, change: Callable[[int, Layer], Layer]) -> Architecture:
@@ -87,7 +107,7 @@ def with_windows(model: Architecture, config: ModelConfig, slides: Callable[[int
     if not any(sliding) or config.get("sliding_window") is None:
         return model
     window = config.size("sliding_window")
-    return with_layers(
-        model,
-        lambda i, layer: replace(layer, attention=replace(layer.attention, window=window)) if sliding[i] else layer,
-    )
+    return with_layers(model, lambda index, layer: with_shape(layer, window=window) if sliding[index] else layer)
+
+
+MODEL_TYPES = {"llama": describe}

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from oddsmith.models.architecture import Architecture, Layer, Mlp, Projection
+from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.layers.layer import Layer
+from oddsmith.models.layers.parts import Projection
 from oddsmith.models.rotary import scaling_key
 
 
@@ -18,11 +20,17 @@ def describe(config: ModelConfig) -> Architecture:
         config = config.over({key: {**scaling, "rope_type": "longrope"}})
 
     def joined(name: str, parts: Projection) -> Projection:
-        return Projection({name: sum(parts.modules.values())}, parts.inputs)
+        return Projection({name: parts.outputs}, parts.inputs)
 
     def layer(index: int, plain: Layer) -> Layer:
-        assert isinstance(plain.mlp, Mlp)
-        mlp = Mlp(joined(f"layers.{index}.mlp.gate_up_proj", plain.mlp.inner), plain.mlp.out)
-        return replace(plain, qkv=joined(f"layers.{index}.self_attn.qkv_proj", plain.qkv), mlp=mlp)
+        at, attention, mlp = f"layers.{index}", llama.attention_of(plain), llama.mlp_of(plain)
+        return replace(
+            plain,
+            mixer=replace(attention, qkv=joined(f"{at}.self_attn.qkv_proj", attention.qkv)),
+            feed_forward=replace(mlp, inner=joined(f"{at}.mlp.gate_up_proj", mlp.inner)),
+        )
 
     return llama.with_windows(llama.with_layers(llama.layout(config, partial_rotary=True), layer), config)
+
+
+MODEL_TYPES = {"phi3": describe}

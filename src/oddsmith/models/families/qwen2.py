@@ -20,3 +20,6 @@ def with_defaults(config: ModelConfig) -> ModelConfig:
 def with_late_windows(model: Architecture, config: ModelConfig) -> Architecture:
     first = config.size("max_window_layers", 28, least=0)
     return llama.with_windows(model, config, lambda index: index >= first)
+
+
+MODEL_TYPES = {"qwen2": describe}

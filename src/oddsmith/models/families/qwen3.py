@@ -14,3 +14,6 @@ def describe(config: ModelConfig) -> Architecture:
 def layout(config: ModelConfig) -> Architecture:
     bias = config.flag("attention_bias", False)
     return llama.layout(config, qkv_bias=bias, out_bias=bias, head_norms=True)
+
+
+MODEL_TYPES = {"qwen3": describe}

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
-from oddsmith.models.architecture import Architecture, Layer, Mixture, Projection
+from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama, qwen2, qwen3
+from oddsmith.models.layers.feed_forward import MixtureOfExperts
+from oddsmith.models.layers.layer import Layer
+from oddsmith.models.layers.parts import Projection
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -20,8 +23,12 @@ def describe(config: ModelConfig) -> Architecture:
     def layer(index: int, plain: Layer) -> Layer:
         if index in dense or (index + 1) % step:
             return plain
-        at = f"layers.{index}.mlp"
-        experts = [llama.gated_mlp(f"{at}.experts.{number}", hidden, inner) for number in range(count)]
-        return replace(plain, mlp=Mixture(Projection({f"{at}.gate": count}, hidden), experts, chosen, normalized))
+        at, activation = f"layers.{index}.mlp", llama.mlp_of(plain).activation
+        experts = [llama.gated_mlp(f"{at}.experts.{number}", hidden, inner, activation) for number in range(count)]
+        router = Projection({f"{at}.gate": count}, hidden)
+        return replace(plain, feed_forward=MixtureOfExperts(router, experts, chosen, normalized))
 
     return llama.with_layers(model, layer)
+
+
+MODEL_TYPES = {"qwen3_moe": describe}

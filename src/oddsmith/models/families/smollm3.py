@@ -1,10 +1,9 @@
 """SmolLM3: Llama, with no rotary embedding in some layers."""
 
-from dataclasses import replace
-
-from oddsmith.models.architecture import Architecture, Layer
+from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.layers.layer import Layer
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -20,7 +19,10 @@ def describe(config: ModelConfig) -> Architecture:
     rotates = rotates or [(index + 1) % interval for index in range(count)]
 
     def layer(index: int, plain: Layer) -> Layer:
-        return plain if rotates[index] else replace(plain, attention=replace(plain.attention, rotary_frequencies=()))
+        return plain if rotates[index] else llama.with_shape(plain, rotary_frequencies=())
 
     slides = config.flag("use_sliding_window", False)
     return llama.with_windows(llama.with_layers(model, layer), config, lambda index: slides and not rotates[index])
+
+
+MODEL_TYPES = {"smollm3": describe}

@@ -1,0 +1,69 @@
+// Traces a Python function of tensors into a program, and runs it.
+#include "bindings/checked.h"
+
+namespace ODDSMITH_NAMESPACE {
+namespace {
+
+struct TracedProgram {
+  std::shared_ptr<Trace> trace;
+  Index inputs, result;
+};
+
+// `function` is called once, with a tensor for each of `widths`, and returns a tensor.
+void init_program(TracedProgram* self, const nb::callable& function, const std::vector<Index>& widths) {
+  require(!widths.empty(), "a program needs an input");
+  auto trace = std::make_shared<Trace>();
+  nb::list inputs;
+  for (Index width : widths) {
+    require(within(width, 1, kMaxSize), "the width is out of range");
+    inputs.append(Tensor{trace, trace->program.new_tensor(width)});
+  }
+  auto result = nb::cast<Tensor>(function(*inputs));
+  require(result.trace == trace, "the result belongs to another program");
+  trace->finished = true;
+  new (self) TracedProgram{trace, Index(widths.size()), result.id};
+}
+
+// Gives None if the result is an input, which has then been overwritten.
+std::optional<Array<float, 2>> run(const TracedProgram& traced, ThreadPool& pool,
+                                   const std::vector<Array<float, 2>>& inputs, const Step* step) {
+  const Program& program = traced.trace->program;
+  require(Index(inputs.size()) == traced.inputs, "the program has another number of inputs");
+  Frame frame{pool, extent(inputs[0], 0), step, std::vector<float*>(program.tensors())};
+  require(frame.rows <= kMaxSize, "x has too many rows");
+  for (Index i = 0; i < traced.inputs; i++) {
+    require(extent(inputs[i], 0) == frame.rows && extent(inputs[i], 1) == program.width(i),
+            "an input has the wrong shape");
+    frame.tensors[i] = inputs[i].data();
+  }
+  std::optional<Array<float, 2>> result;
+  if (traced.result >= traced.inputs) {
+    result = new_array<float>(frame.rows, program.width(traced.result));
+    frame.tensors[traced.result] = result->data();
+  }
+  std::unique_ptr<void, void (*)(void*)> workspace(
+      take_buffer(program.workspace_floats(frame) * sizeof(float)), return_buffer);
+  without_gil([&] { program.run(std::move(frame), static_cast<float*>(workspace.get())); });
+  return result;
+}
+
+Tensor add(const Tensor& total, const Tensor& x) {
+  total.require_sibling(x, total.width());
+  total.program().append([to = total.id, from = x.id, width = x.width()](const Frame& frame) {
+    float *sums = frame[to], *terms = frame[from];
+    for (Index i = 0; i < frame.rows * width; i++) sums[i] += terms[i];
+  });
+  return total;
+}
+
+}  // namespace
+
+void define_program(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor").def("__iadd__", add);
+  // An array that a kernel writes to is never converted: the result would land in a copy.
+  nb::class_<TracedProgram>(module, "Program")
+      .def("__init__", init_program)
+      .def("run", run, "pool"_a, "inputs"_a.noconvert(), "step"_a.none());
+}
+
+}  // namespace ODDSMITH_NAMESPACE

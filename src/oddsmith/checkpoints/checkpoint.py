@@ -1,0 +1,61 @@
+"""What a model's small files say: its config, its tokenizer and its generation config."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject
+from oddsmith.checkpoints.files import ModelFiles, find_model, read_json
+from oddsmith.config import EngineArgs
+from oddsmith.errors import ModelLoadError
+from oddsmith.text.chat import compile_template, read_template
+from oddsmith.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: ModelFiles
+    config: JsonObject
+    """config.json, with the caller's overrides."""
+    tokenizer_files: ModelFiles
+
+    def load_tokenizer(self, chat_template: object = None) -> Tokenizer:
+        files = self.tokenizer_files
+        config = {**self.config, **files.json("special_tokens_map.json"), **files.json("tokenizer_config.json")}
+        template = files.json("chat_template.json").get("chat_template", config.get("chat_template"))
+        if chat_template:
+            template = read_template(chat_template)
+            compile_template(template)
+        elif (files.folder / "chat_template.jinja").is_file():
+            template = read_template(files.folder / "chat_template.jinja")
+        elif isinstance(template, list):
+            template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        return Tokenizer(files.required("tokenizer.json"), config, template)
+
+    def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
+        """The tokenizer's own comes first."""
+        configured = self.files.json("generation_config.json").get("eos_token_id", self.config.get("eos_token_id"))
+        ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+        if not all(isinstance(token, int | None) for token in ids):
+            raise ModelLoadError(
+                f"The model's eos_token_id must be an id or a list of ids, not {check.shown(configured)}."
+            )
+        return list(dict.fromkeys(token for token in ids if token is not None))
+
+    def generation_config(self, source: str) -> JsonObject:
+        """`source` is the engine's option of that name."""
+        if source == "auto":
+            return self.files.json("generation_config.json")
+        if source == "vllm":
+            return {}
+        file = Path(source).expanduser() / "generation_config.json"
+        if not file.is_file():
+            check.refuse("generation_config", source, '"auto", "vllm" or a folder that holds generation_config.json')
+        return read_json(file)
+
+
+def open_checkpoint(args: EngineArgs) -> Checkpoint:
+    files = find_model(str(args.model), args.revision, args.download_dir)
+    config = {**read_json(files.required("config.json")), **(args.hf_overrides or {})}
+    tokenizer_files = find_model(str(args.tokenizer), None, args.download_dir) if args.tokenizer else files
+    return Checkpoint(files, config, tokenizer_files)

@@ -1,0 +1,105 @@
+"""Compiles a request's settings into the controls that act on its logits."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+
+from oddsmith.config import EngineArgs
+from oddsmith.decoding import rules
+from oddsmith.decoding.bad_words import BadWords
+from oddsmith.decoding.continuation import Controls, Rule
+from oddsmith.decoding.grammar import GrammarCompiler
+from oddsmith.decoding.processors import Plugins, guarded
+from oddsmith.decoding.request import Request
+from oddsmith.sampling_params import SamplingParams
+from oddsmith.text.tokenizer import Tokenizer
+
+_MASKS = (
+    "allowed_token_ids",
+    "bad_words",
+    "structured_outputs",
+    "guided_decoding",
+    "min_tokens",
+    "no_repeat_ngram_size",
+)
+
+
+def masks_in(params: SamplingParams) -> list[str]:
+    """The fields that ban tokens."""
+    return [name for name in _MASKS if getattr(params, name)]
+
+
+class ControlCompiler:
+    """For one model. Controls cannot travel with a request, so each process that needs them has its own."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int], args: EngineArgs) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
+        self.grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids, args.max_grammar_bytes)
+        self._plugins = Plugins(args.logits_processors or ())
+        unknown = tokenizer.unknown_ids(vocab_size)
+        self._always = [rules.ban(unknown)] if unknown else []
+        self._bad_words = functools.cache(lambda text_bytes: BadWords(text_bytes, vocab_size))
+        self._compiled = weakref.WeakKeyDictionary[Request, Controls]()
+
+    def compile(self, requests: Iterable[Request]) -> Iterator[Controls]:
+        """Each request is compiled once, and so are the params that several share."""
+        by_params: dict[int, Controls] = {}
+        for request in requests:
+            if request not in self._compiled:
+                if id(request.params) not in by_params:
+                    by_params[id(request.params)] = self._built_in(request.params)
+                self._compiled[request] = self._with_processors(by_params[id(request.params)], request.params)
+            yield self._compiled[request]
+
+    def _with_processors(self, controls: Controls, params: SamplingParams) -> Controls:
+        processors = [*self._plugins.for_request(params), *(params.logits_processors or ())]
+        if not processors:
+            return controls
+        return dataclasses.replace(
+            controls, processors=list(map(guarded, processors)), can_raise_logits=True, can_ban_all=True
+        )
+
+    def _built_in(self, params: SamplingParams) -> Controls:
+        grammar = None
+        if constraint := params.structured_outputs or params.guided_decoding:
+            name = "guided_decoding" if params.guided_decoding else "structured_outputs"
+            grammar = self.grammars.compile(constraint, name)
+        text_bytes = self._tokenizer.visible_bytes if params.skip_special_tokens else self._tokenizer.token_bytes
+        own = list(self._rules(params, has_grammar=grammar is not None))
+        if params.bad_words:
+            own.append(self._bad_words(text_bytes).rule(params.bad_words))
+        return Controls(
+            rules=[*self._always, *own],
+            processors=(),
+            grammar=grammar,
+            text_bytes=text_bytes,
+            can_raise_logits=_can_raise_logits(params),
+            can_ban_all=bool(masks_in(params)),
+        )
+
+    def _rules(self, params: SamplingParams, has_grammar: bool) -> Iterator[Rule]:
+        if has_grammar:
+            yield rules.follow_grammar
+        if params.allowed_token_ids:
+            yield rules.allow_only(params.allowed_token_ids, self._vocab_size)
+        if params.logit_bias:
+            yield rules.add_bias(params.logit_bias)
+        if params.repetition_penalty != 1:
+            yield rules.penalize_repetition(params.repetition_penalty)
+        if params.frequency_penalty or params.presence_penalty:
+            yield rules.penalize_output(params.frequency_penalty, params.presence_penalty)
+        if params.no_repeat_ngram_size:
+            yield rules.ban_repeated_ngrams(params.no_repeat_ngram_size)
+        if params.min_tokens:
+            yield rules.delay_stop({*self._eos_ids, *(params.stop_token_ids or ())}, params.min_tokens)
+        if has_grammar and params.ignore_eos:  # Nothing can follow EOS in a grammar, so it is put off instead.
+            yield rules.delay_stop(self._eos_ids)
+
+
+def _can_raise_logits(params: SamplingParams) -> bool:
+    return (
+        any(bias > 0 for bias in (params.logit_bias or {}).values())
+        or params.repetition_penalty < 1
+        or min(params.presence_penalty, params.frequency_penalty) < 0
+    )

@@ -1,0 +1,84 @@
+"""The parent's end of an engine process, which a driver uses as it would a core."""
+
+import itertools
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from oddsmith.decoding.request import Request
+from oddsmith.engine.deltas import Delta
+from oddsmith.engine.messages import Abort, Refuse, Submit, Update
+from oddsmith.errors import EngineDeadError, InvalidRequestError
+from oddsmith.outputs import EngineStats
+from oddsmith.sampling_params import SamplingParams
+
+
+def _is_slow_to_compile(params: SamplingParams) -> bool:
+    constraint = params.structured_outputs or params.guided_decoding
+    return bool(constraint or params.bad_words or params.logits_processors or params.extra_args)
+
+
+class Child:
+    def __init__(self, pickled_config: bytes, idle: EngineStats) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "oddsmith.engine.process", str(theirs.fileno())]
+            # In a session of its own, Ctrl-C does not reach it: the parent decides when it ends.
+            self.process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+            )
+        self._connection = Connection(ours.detach())
+        self._sender = ThreadPoolExecutor(1)  # So that a full socket blocks no caller.
+        self._update = Update([], idle)
+        self._send((sys.path, os.getpid(), pickled_config))
+
+    def wait_until_ready(self) -> None:
+        try:
+            error = self._connection.recv()
+        except (EOFError, OSError):
+            error = EngineDeadError(f"The engine process ended as it started, with status {self.process.wait()}.")
+        if error:
+            raise error
+
+    def wait_for_step(self) -> bool:
+        """False if the process has ended instead."""
+        try:
+            self._update = self._connection.recv()
+        except (EOFError, OSError):
+            return False
+        return True
+
+    def submit(self, requests: list[Request]) -> None:
+        # Requests that share their params travel together, so that those are sent and compiled once.
+        for _, sharing in itertools.groupby(requests, key=lambda request: id(request.params)):
+            group = list(sharing)
+            ids = [request.id for request in group]
+            try:
+                self._send(Submit(ids, pickle.dumps(group), _is_slow_to_compile(group[0].params)))
+            except InvalidRequestError as error:  # A processor's closure has changed since admission.
+                self._send(Refuse(ids, str(error)))
+
+    def abort(self, request_ids: list[int]) -> None:
+        self._send(Abort(request_ids))
+
+    def step(self) -> list[Delta]:
+        """Of the step that was last waited for."""
+        return self._update.deltas
+
+    def stats(self) -> EngineStats:
+        return self._update.stats
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._sender.shutdown(cancel_futures=True)
+        self._connection.close()
+
+    def _send(self, message: object) -> None:
+        with suppress(RuntimeError):  # The process has been closed, or the interpreter is exiting.
+            self._sender.submit(self._connection.send, message)

@@ -1,0 +1,135 @@
+"""From options, and facts about the model and the machine, to one frozen config. It is a pure function."""
+
+from dataclasses import dataclass
+
+from oddsmith.backends.choice import BackendConfig, Hardware, choose_backend
+from oddsmith.backends.interface import BLOCK_SIZE
+from oddsmith.base import checks as check
+from oddsmith.base.arithmetic import ceil_div
+from oddsmith.base.json_data import JsonObject
+from oddsmith.config import EngineArgs
+from oddsmith.engine.score_cache import SCORE_BYTES
+from oddsmith.errors import InvalidRequestError, ModelLoadError
+from oddsmith.models.source import ModelSource
+from oddsmith.sampling_params import SamplingParams
+
+_DEFAULT_CACHE_BYTES = 4 << 30
+_GENERATION_KEYS = {
+    "max_new_tokens": "max_tokens",
+    **{key: key for key in ("temperature", "top_k", "top_p", "min_p", "skip_special_tokens")},
+    **{key: key for key in ("presence_penalty", "frequency_penalty", "repetition_penalty")},
+}
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    source: ModelSource
+    stored_bytes: int
+    """The size of its weights' files."""
+    eos_ids: list[int]
+    generation_config: JsonObject
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """All that an engine is made from. An engine process gets this very config, and so has the same limits."""
+
+    args: EngineArgs
+    """As they were given, and frozen."""
+    model: ModelSource
+    backend: BackendConfig
+    eos_ids: tuple[int, ...]
+    """The tokenizer's own comes first."""
+    sampling_defaults: JsonObject
+    block_bytes: int
+    num_blocks: int
+    max_model_len: int
+    notes: tuple[str, ...]
+    """What the user should be told of these choices."""
+
+    @property
+    def model_name(self) -> str:
+        return self.model.checkpoint.files.name
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.size.vocab_size
+
+
+def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineConfig:
+    size, notes = facts.source.size, _notes_on_source(args, facts.source)
+    backend = choose_backend(args, facts.source.architecture is None, hardware, notes)
+    free = _memory_beside_weights(backend, backend.weight_bytes(size.weights, facts.stored_bytes))
+    if args.max_model_len and args.max_model_len > size.context_length:
+        check.refuse("max_model_len", args.max_model_len, f"at most the model's {size.context_length}")
+
+    block_bytes = backend.block_bytes(size.cache)
+    if not backend.on_cuda:  # Scores lie on the host.
+        block_bytes += BLOCK_SIZE * SCORE_BYTES
+    wanted_length = args.max_model_len or size.context_length
+    num_blocks = _num_blocks(args, backend, free, block_bytes, wanted_length)
+    max_model_len = min(wanted_length, num_blocks * BLOCK_SIZE)
+    if max_model_len < wanted_length:
+        notes.append(
+            f"max_model_len is {max_model_len}, all that the cache holds. Raise kv_cache_memory_bytes for more."
+        )
+
+    return EngineConfig(
+        args=args,
+        model=facts.source,
+        backend=backend,
+        eos_ids=tuple(token for token in facts.eos_ids if 0 <= token < size.vocab_size),
+        sampling_defaults=_sampling_defaults(facts.generation_config, args.override_generation_config or {}),
+        block_bytes=block_bytes,
+        num_blocks=num_blocks,
+        max_model_len=max_model_len,
+        notes=tuple(notes),
+    )
+
+
+def _notes_on_source(args: EngineArgs, source: ModelSource) -> list[str]:
+    if source.architecture is not None and args.trust_remote_code:
+        return ["trust_remote_code has no effect: this model runs without its own code."]
+    if source.architecture is None and args.model_impl == "auto":
+        model_type = check.shown(source.checkpoint.config.get("model_type"))
+        return [f"The model_type {model_type} has no native file, so it runs through Transformers and PyTorch."]
+    return []
+
+
+def _memory_beside_weights(backend: BackendConfig, weight_bytes: int) -> int:
+    if weight_bytes > backend.memory:
+        raise ModelLoadError(
+            f"The model's weights need at least {check.in_bytes(weight_bytes)} of memory, and "
+            f"{check.in_bytes(backend.memory)} is available. Free some, or choose a smaller model."
+        )
+    return backend.memory - weight_bytes
+
+
+def _num_blocks(args: EngineArgs, backend: BackendConfig, free: int, block_bytes: int, length: int) -> int:
+    """One sequence of a length that the caller chose must fit."""
+    needed = ceil_div(length, BLOCK_SIZE) * block_bytes
+    default = free if backend.on_cuda else min(max(_DEFAULT_CACHE_BYTES, needed), free // 2)
+    budget = args.kv_cache_memory_bytes or default
+    if budget > free:
+        check.refuse("kv_cache_memory_bytes", budget, f"at most the {check.in_bytes(free)} left beside the weights")
+    if budget < (needed if args.max_model_len else block_bytes):
+        raise InvalidRequestError(
+            f"A context of {length} tokens needs {needed} bytes of cache, and there are {budget}. "
+            "Raise kv_cache_memory_bytes or lower max_model_len.",
+            "kv_cache_memory_bytes",
+        )
+    return budget // block_bytes
+
+
+def _sampling_defaults(generation_config: JsonObject, override: JsonObject) -> JsonObject:
+    for key in override:
+        check.one_of("override_generation_config", key, _GENERATION_KEYS)
+    values = {**generation_config, **override}
+    defaults = {field: values[key] for key, field in _GENERATION_KEYS.items() if values.get(key) is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(
+            f'In the generation config, {error} Mend it, or set generation_config="vllm".', "generation_config"
+        ) from error
+    return defaults

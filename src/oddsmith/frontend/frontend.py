@@ -1,0 +1,182 @@
+"""Admission: every check that needs the model, made once, before the core sees anything."""
+
+import dataclasses
+import itertools
+import random
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from oddsmith.backends.interface import BLOCK_SIZE
+from oddsmith.base import checks as check
+from oddsmith.base.arithmetic import ceil_div
+from oddsmith.base.options import freeze
+from oddsmith.decoding.compiler import ControlCompiler, masks_in
+from oddsmith.decoding.continuation import Continuation, Controls
+from oddsmith.decoding.report import Report
+from oddsmith.decoding.request import Request
+from oddsmith.engine.resolve import EngineConfig
+from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.chat import ChatPrompt
+from oddsmith.frontend.prompts import PromptReader
+from oddsmith.sampling_params import RequestOutputKind, SamplingParams, for_chat
+from oddsmith.text.tokenizer import Tokenizer
+
+_FIELDS_OF_IDS = ("logit_bias", "allowed_token_ids", "forced_token_ids", "stop_token_ids", "logprob_token_ids")
+
+
+class Ask(NamedTuple):
+    """A request as a caller gives it, with nothing checked."""
+
+    prompt: object
+    params: object
+    priority: object = 0
+
+
+class _Settings(NamedTuple):
+    """What follows from the params alone. The prompts of one call share it."""
+
+    params: SamplingParams
+    stop_tokens: dict[int, int | None]
+    report: Report | None
+    prompt_report: Report | None
+
+
+class Frontend:
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, compiler: ControlCompiler) -> None:
+        self._config, self._args, self._compiler = config, config.args, compiler
+        self._prompts = PromptReader(tokenizer, config.vocab_size, config.max_model_len)
+        self._ids = itertools.count()
+        # The system's source has no state for forked workers to share.
+        self._seeds = secrets.SystemRandom() if self._args.seed is None else random.Random(self._args.seed % 2**64)
+
+    def admit(
+        self,
+        asks: Sequence[Ask],
+        tokenization_kwargs: Mapping[str, object] | None = None,
+        output_kind: RequestOutputKind | None = None,
+    ) -> list[Request]:
+        """For requests whose results will be held together. `output_kind` replaces that of their params."""
+        tokenization = check.mapping("tokenization_kwargs", tokenization_kwargs or {})
+        settings: dict[tuple[int, bool], _Settings] = {}
+        requests, result_bytes = [], 0
+        for index, ask in enumerate(asks):
+            with _about_prompt(index, len(asks)):
+                is_chat = isinstance(ask.prompt, ChatPrompt)
+                if (key := (id(ask.params), is_chat)) not in settings:
+                    settings[key] = self._settings(ask.params, is_chat, output_kind)
+                requests.append(request := self._request(ask, settings[key], tokenization))
+                self._check_result_size(request.result_bytes)
+                self._check_beams(request)
+            result_bytes += request.result_bytes
+            self._check_result_size(result_bytes)
+
+        controls = self._compiler.compile(requests)
+        for index, request in enumerate(requests):
+            with _about_prompt(index, len(asks)):
+                self._check_first_token(request, next(controls))
+        return requests
+
+    def _settings(self, given: object, is_chat: bool, output_kind: RequestOutputKind | None) -> _Settings:
+        if not isinstance(given, SamplingParams):
+            check.refuse("sampling_params", given, "a SamplingParams")
+        params = dataclasses.replace(given, output_kind=output_kind or given.output_kind)
+        params = freeze(for_chat(params) if is_chat else params)
+        for name in _FIELDS_OF_IDS:
+            check.token_ids(name, list(getattr(params, name) or ()), self._config.vocab_size)
+        return _Settings(params, self._stop_tokens(params), *self._reports(params))
+
+    def _stop_tokens(self, params: SamplingParams) -> dict[int, int | None]:
+        stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
+        if params.structured_outputs or params.guided_decoding or not params.ignore_eos:
+            stop_tokens |= {token: token for token in self._config.eos_ids}
+            stop_tokens |= dict.fromkeys(self._config.eos_ids[:1])  # The main EOS is no `stop_reason`.
+        return stop_tokens
+
+    def _reports(self, params: SamplingParams) -> tuple[Report | None, Report | None]:
+        """For generated tokens, and for the prompt's."""
+        stage, kind = (params.logprobs_mode or self._args.logprobs_mode).split("_")
+        plain = Report(as_logits=kind == "logits", entropy=params.entropy)
+        count, ids = params.logprobs, tuple(params.logprob_token_ids or ())
+        wants_only_entropy = params.entropy and count is None and params.prompt_logprobs is None
+        if ids or wants_only_entropy:
+            count = 0
+        generated = dataclasses.replace(plain, token_ids=ids, processed=stage == "processed")
+        return self._sized(generated, "logprobs", count), self._sized(plain, "prompt_logprobs", params.prompt_logprobs)
+
+    def _sized(self, report: Report, name: str, count: int | None) -> Report | None:
+        if count is None:
+            return None
+        vocab_size = self._config.vocab_size
+        check.logprob_limit(name, count, self._args.max_logprobs, vocab_size)
+        if count == -1:
+            return dataclasses.replace(report, full_width=vocab_size)
+        return dataclasses.replace(report, top=min(count, vocab_size))
+
+    def _request(self, ask: Ask, settings: _Settings, tokenization: Mapping[str, object]) -> Request:
+        params = settings.params
+        tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **tokenization}
+        text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
+        room = self._config.max_model_len - len(ids)
+        return Request(
+            id=next(self._ids),
+            prompt=text,
+            prompt_ids=tuple(ids),
+            cache_salt=salt,
+            params=params,
+            seed=self._seeds.getrandbits(53) if params.seed is None else params.seed,  # Survives JSON's floats.
+            priority=check.priority(ask.priority),
+            max_tokens=room if params.max_tokens is None else min(room, int(params.max_tokens)),
+            stop_tokens=settings.stop_tokens,
+            report=settings.report,
+            prompt_report=settings.prompt_report,
+        )
+
+    def _check_result_size(self, size: int) -> None:
+        if size > self._args.max_result_bytes:
+            raise InvalidRequestError(
+                f"The result could take {check.in_bytes(size)} or more, over the limit of "
+                f"{check.in_bytes(self._args.max_result_bytes)}. Ask for fewer prompts, samples, tokens or logprobs "
+                "at a time, or raise the engine's max_result_bytes.",
+                "max_result_bytes",
+            )
+
+    def _check_beams(self, request: Request) -> None:
+        if not request.params.use_beam_search:
+            return
+        name, width = "best_of" if request.params.best_of else "n", request.width
+        if width > self._args.max_beam_width:
+            raise InvalidRequestError(
+                f"The beam width ({name}) may be at most {self._args.max_beam_width}, got {width}. "
+                "Raise the engine's max_beam_width.",
+                name,
+            )
+        # At best, the beams share all but their last blocks.
+        needed = ceil_div(len(request.prompt_ids) + request.max_tokens - 1, BLOCK_SIZE) + width - 1
+        if needed > self._config.num_blocks:
+            raise InvalidRequestError(
+                f"A beam search of width {width} needs at least {needed} cache blocks, and there are "
+                f"{self._config.num_blocks}. Lower {name} or max_tokens, or raise kv_cache_memory_bytes.",
+                name,
+            )
+
+    def _check_first_token(self, request: Request, controls: Controls) -> None:
+        masks = masks_in(request.params)
+        if (
+            masks
+            and request.max_tokens
+            and not Continuation(request, controls).edits().leave_a_token(self._config.vocab_size)
+        ):
+            raise InvalidRequestError(f"No first token is allowed by {' and '.join(masks)}. Loosen one.", masks[0])
+
+
+@contextmanager
+def _about_prompt(index: int, count: int) -> Iterator[None]:
+    """Among several prompts, an error says which it is about."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if count > 1:
+            error.args = (f"Prompt {index}: {error}",)
+        raise

@@ -1,0 +1,54 @@
+"""An engine in this process: a frontend, and a driver on a core."""
+
+import itertools
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+
+from oddsmith.config import EngineArgs
+from oddsmith.decoding.request import Request
+from oddsmith.engine.core import EngineCore
+from oddsmith.engine.driver import Driver
+from oddsmith.engine.startup import configure, control_compiler, load_runner
+from oddsmith.engine.stream import Stream
+from oddsmith.frontend.frontend import Ask, Frontend
+from oddsmith.outputs import RequestOutput
+from oddsmith.sampling_params import RequestOutputKind
+
+
+class LocalEngine:
+    """For one thread at a time."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.config, self.tokenizer = config, tokenizer = configure(args)
+        compiler = control_compiler(config, tokenizer)
+        self.frontend = Frontend(config, tokenizer, compiler)
+        runner = load_runner(config)
+        self.driver = Driver(lambda: EngineCore(config, runner, compiler))
+        self._names = map(str, itertools.count())
+
+    def stream(self) -> Stream:
+        return Stream(self.driver, self.tokenizer.token_bytes)
+
+    def admit_final(self, asks: Sequence[Ask], tokenization: Mapping[str, object] | None = None) -> list[Request]:
+        """For a caller that wants each request's last output alone."""
+        return self.frontend.admit(asks, tokenization, RequestOutputKind.FINAL_ONLY)
+
+    def run(
+        self, requests: Sequence[Request], at_once: int | None = None
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """Yields each output with its request's index. Closing the iterator aborts what is left."""
+        indexes = {next(self._names): index for index in range(len(requests))}
+        queue = zip(indexes, requests, strict=True)
+        with closing(self.stream()) as stream:
+            stream.add(dict(itertools.islice(queue, at_once)))
+            for output in stream:
+                if output.finished and at_once:
+                    stream.add(dict(itertools.islice(queue, 1)))
+                yield indexes[output.request_id], output
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix, unless requests are running. Says whether it did."""
+        if self.driver.open:
+            return False
+        self.driver.restart()
+        return True

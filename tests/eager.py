@@ -1,0 +1,35 @@
+"""Runs a backend's ops one at a time, on NumPy arrays."""
+
+from oddsmith.backends.interface import Batch, CacheLayout, KVPages
+from oddsmith.backends.native.backend import NativeBackend
+from oddsmith.backends.native.kernels import Kernels
+from oddsmith.backends.weights import Weight
+
+FORMATS = {"uint16": "bfloat16", "float16": "float16", "float32": "float32"}
+
+
+def weights(*parts):
+    return [Weight(FORMATS[part.dtype.name], part) for part in parts]
+
+
+class Eager:
+    def __init__(self, isa, threads=3, *options):
+        self.kernels = Kernels(threads, isa)
+        self.backend = NativeBackend(self.kernels, *options)
+
+    def linear(self, parts, *options):
+        return self.backend.linear(weights(*parts), *options)
+
+    def run(self, function, *inputs, step=None):
+        """`function` takes a tensor for each input. One that works in place must give its first."""
+        inputs = [x.copy() for x in inputs]
+        program = self.kernels.module.Program(function, [x.shape[1] for x in inputs])
+        result = program.run(self.kernels.pool, inputs, step and step.native)
+        return inputs[0] if result is None else result
+
+    def cache(self, shape, blocks, layers=2):
+        layout = CacheLayout((KVPages(shape.kv_heads, shape.head_dim),) * layers, 1)
+        return self.backend.executor(None, layout, blocks)
+
+    def attend(self, attention, cache, qkv, *spans):
+        return self.run(lambda x: attention(x, None), qkv, step=cache.step(Batch([], [], list(spans))))
