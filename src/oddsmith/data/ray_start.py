@@ -5,9 +5,10 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from oddsmith.errors import OddsmithError
 
@@ -21,6 +22,19 @@ def _settle_token(spare: Path) -> None:
         (path := spare).touch(mode=0o600)
         path.write_text(secrets.token_hex(32))
     os.environ["RAY_AUTH_TOKEN_PATH"] = str(path)
+
+
+@contextmanager
+def _environment_with(variables: dict[str, str]) -> Iterator[None]:
+    """Afterwards the environment is as it was, whatever else was set meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def start_ray(**options: Any) -> None:
@@ -49,10 +63,15 @@ def start_ray(**options: Any) -> None:
     # These two are for good. Ray Data reads the first whenever a job runs. Without the second, this process and
     # any that it starts would swap the loopback address for one that the network can reach.
     os.environ.update({"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"})
-    environment = {"HOME": home, "HF_HOME": HF_HOME}
     # Workers get the real home back, for their models and credentials.
     runtime_env = dict(options.pop("runtime_env", None) or {})
     runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
     local = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    with mock.patch.dict(os.environ, environment), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        ray.init(**local | options, runtime_env=runtime_env)
+    # Ray set this constant from the environment on import, which was too early to keep this process on loopback.
+    clusters_enabled = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        with _environment_with({"HOME": home, "HF_HOME": HF_HOME}):
+            ray.init(**local | options, runtime_env=runtime_env)
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = clusters_enabled
