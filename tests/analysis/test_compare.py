@@ -1,6 +1,9 @@
+import http.server
 import json
+import threading
 import tracemalloc
 
+import httpx2
 import numpy as np
 import pytest
 from helpers import cli
@@ -10,7 +13,6 @@ from tiny_models import PROSE, save_llama
 
 from oddsmith import InvalidRequestError
 from oddsmith.analysis import compare as run
-from oddsmith.analysis import compare_remote as sides
 
 FIGURES = ("mean_kl", "max_kl", "max_logprob_diff", "max_logprob_diff_any_token")
 
@@ -69,9 +71,11 @@ def test_max_kl_and_the_page(tiny, tmp_path, page):
 @pytest.mark.parametrize("style", ["vllm", "openai"])
 def test_a_url_gives_bounds(server, tiny, other, style, monkeypatch):
     if style == "openai":  # The same server, less the field that only vLLM has.
-        load = json.load
+        load = httpx2.Response.json
         monkeypatch.setattr(
-            sides.json, "load", lambda file: load(file, object_hook=lambda d: d | {"prompt_logprobs": None})
+            httpx2.Response,
+            "json",
+            lambda response: load(response, object_hook=lambda d: d | {"prompt_logprobs": None}),
         )
     exact, bounded = compare(other, tiny), compare(other, f"{server.url}/v1", top_k=30)
     assert bounded["lower_bounds"] == ["mean_kl", "max_kl", "max_logprob_diff_any_token"]
@@ -80,6 +84,30 @@ def test_a_url_gives_bounds(server, tiny, other, style, monkeypatch):
     assert compare(server.url, tiny)["mean_kl"] == 0
     with pytest.raises(InvalidRequestError, match="answered 404"):
         compare(tiny, server.url, model="absent")
+
+
+def test_the_key_goes_only_to_the_url_that_was_given(tiny):
+    seen = []
+
+    class Redirects(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers["Authorization"]))
+            self.send_response(307)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Redirects) as redirecting:
+        url = f"http://127.0.0.1:{redirecting.server_port}"
+        threading.Thread(target=redirecting.serve_forever, daemon=True).start()
+        with pytest.raises(InvalidRequestError, match="answered 307"):
+            compare(tiny, url, api_key="secret")
+        with pytest.raises(InvalidRequestError, match="API key has a character") as refusal:
+            compare(tiny, url, api_key="secret\nkey")
+        redirecting.shutdown()
+    assert seen == [("/v1/models", "Bearer secret")]
+    assert "secret" not in str(refusal.value)
+    with pytest.raises(InvalidRequestError, match="Could not reach"):
+        compare(tiny, url)
 
 
 def test_other_vocabularies_are_refused_by_name(tiny, server, tmp_path):

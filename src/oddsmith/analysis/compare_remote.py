@@ -1,11 +1,10 @@
 """A side of a comparison that is a server."""
 
-import json
-import urllib.error
-import urllib.request
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import httpx2
 
 from oddsmith.analysis.compare_sides import Listed, Local, different_vocabularies
 from oddsmith.analysis.scoring import Window
@@ -14,13 +13,7 @@ from oddsmith.errors import InvalidRequestError, OddsmithError, first_line
 from oddsmith.text.tokenizer import Tokenizer
 
 _TIMEOUT_SECONDS = 600
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would take the key with it."""
-
-    def redirect_request(self, *arguments: Any) -> None:
-        return None
+_Result = TypeVar("_Result")
 
 
 class Remote:
@@ -29,7 +22,7 @@ class Remote:
     def __init__(self, url: str, options: dict[str, Any], other: Local) -> None:
         for name in options:
             check.one_of("A server's option", name, ("model", "top_k", "api_key"))
-        self.name, self._other, self._key = url, other, options.get("api_key")
+        self.name, self._other, self._headers = url, other, _authorization(options.get("api_key"))
         self.top_k = check.integer("top_k", options.get("top_k", 20), 1)
         self._base = url.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
         self._ids_by_text: dict[str, int] | None = None
@@ -41,26 +34,27 @@ class Remote:
         self._model = str(options.get("model") or next(iter(cards)))
         self.context_length = (cards.get(self._model, {}).get("max_model_len") or other.context_length) - 1
 
-    def _call(self, route: str, body: object, read: Any) -> Any:
-        headers = {
-            "Content-Type": "application/json",
-            **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-        }
+    def _call(self, route: str, body: dict[str, object] | None, read: Callable[[Any], _Result]) -> _Result:
         try:
-            request = urllib.request.Request(
-                f"{self._base}/{route}", json.dumps(body).encode() if body else None, headers
+            response = httpx2.request(
+                "POST" if body else "GET",
+                f"{self._base}/{route}",
+                json=body,
+                headers=self._headers,
+                timeout=_TIMEOUT_SECONDS,
+                follow_redirects=False,  # A redirect could take the key with it.
             )
-            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS) as response:
-                return read(json.load(response))
+        except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError) as error:
+            raise InvalidRequestError(f"Could not reach {self.name}: {first_line(error).rstrip('.')}.") from None
+        if not response.is_success:
+            message = first_line(response.text or response.reason_phrase)
+            raise InvalidRequestError(
+                f"{self.name} answered {response.status_code} for the tokens of {self._other.name}: {message}"
+            )
+        try:
+            return read(response.json())
         except OddsmithError:
             raise
-        except urllib.error.HTTPError as error:
-            message = first_line(error.read(2000).decode(errors="replace") or error.reason)
-            raise InvalidRequestError(
-                f"{self.name} answered {error.code} for the tokens of {self._other.name}: {message}"
-            ) from None
-        except OSError as error:
-            raise InvalidRequestError(f"Could not reach {self.name}: {getattr(error, 'reason', error)}.") from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InvalidRequestError(
                 f"{self.name} gave no usable {'prompt logprobs' if body else 'model list'} ({error!r:.80})."
@@ -97,6 +91,15 @@ class Remote:
         self._check_token(token, logprobs["tokens"][at])
         listed = {ids[text]: float(value) for text, value in logprobs["top_logprobs"][at].items() if text in ids}
         return listed | {token: float(logprobs["token_logprobs"][at])}
+
+
+def _authorization(api_key: object) -> dict[str, str]:
+    key = str(api_key or "").strip()
+    if not key:
+        return {}
+    if not (key.isascii() and key.isprintable()):  # The client's own error would quote the key.
+        raise InvalidRequestError("The API key has a character that an HTTP header cannot hold. Copy it again.")
+    return {"Authorization": f"Bearer {key}"}
 
 
 def _unambiguous_ids(tokenizer: Tokenizer) -> dict[str, int]:
