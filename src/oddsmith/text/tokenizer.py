@@ -10,7 +10,6 @@ from typing import Any
 import tokenizers
 
 from oddsmith.base import checks as check
-from oddsmith.base.files import read_text
 from oddsmith.errors import ModelLoadError, first_line
 from oddsmith.text.chat import render_chat
 
@@ -32,7 +31,8 @@ class Tokenizer:
 
     def __init__(self, file: Path, config: Mapping[str, object], chat_template: str | Mapping[str, str] | None) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(read_text(file))
+            data = file.read_bytes()
+            self._tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
         except Exception as error:  # The library raises plain Exception.
             raise ModelLoadError(f"{file} is not a tokenizer ({first_line(error)}). Download it again.") from error
         # The file can ask for both, and they would change a prompt unseen.
