@@ -62,7 +62,7 @@ def test_csv_as_people_save_it(tiny, tmp_path, data):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.csv", CLEAN.encode("cp1252"), r"not UTF-8 \(see line 2\)"),
+        ("a.csv", CLEAN.encode() + "9,é".encode("cp1252"), r"not UTF-8 \(see line 5\)"),
         ("a.csv", CLEAN.encode("utf-16-le"), "unmarked UTF-16"),
         ("a.csv", b"id,question\n1,Why", "no header with one of the columns prompt"),
         ("a.csv", b'prompt\nA\n"B\nC', "line 3 .* unclosed quote"),

@@ -1,18 +1,30 @@
 """Reads text as people save it."""
 
-import codecs
+import functools
 import io
+import logging
+import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from oddsmith.errors import InvalidRequestError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_log = logging.getLogger("oddsmith")
+
+_SAMPLE_BYTES = 1 << 16
+_UTF8 = "utf-8-sig"
+# From Beautiful Soup's names to the codecs that also drop a byte-order mark.
+_CODECS = {
+    "utf-16le": "utf-16",
+    "utf-16be": "utf-16",
+    "utf-32le": "utf-32",
+    "utf-32be": "utf-32",
+    "windows-1252": "windows-1252",
 }
 
 
@@ -23,9 +35,9 @@ def read_lines(path: Path | None, longest: int = -1) -> Iterator[str]:
     """
     name, number = path or "standard input", 1
     try:
-        with open(path or sys.stdin.fileno(), "rb", closefd=bool(path)) as stream:
-            start = stream.peek(4)
-            codec = next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+        with _open_seekable(path) as stream:
+            codec = _codec_of(_first_line_beyond_ascii(stream))
+            encoding = codec.removesuffix("-sig").upper()
             text = io.TextIOWrapper(stream, codec, "surrogateescape")
             while line := text.readline(longest):
                 if "\0" in line:
@@ -33,15 +45,59 @@ def read_lines(path: Path | None, longest: int = -1) -> Iterator[str]:
                         f"{name} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8."
                     )
                 line.encode()  # Fails on the escapes of bad bytes, which tells their line.
-                number += line.endswith("\n")
+                number += line.count("\n")
                 yield line
     except OSError as error:
         raise InvalidRequestError(f"Could not read {name}: {error.strerror}.") from error
     except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"{name} is not UTF-8 (see line {number}). Save it as UTF-8.") from error
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"{name} is not valid {codec.upper()}. Save it as UTF-8.") from error
+        raise InvalidRequestError(f"{name} is not {encoding} (see line {number}). Save it as UTF-8 text.") from error
+    except UnicodeError as error:
+        raise InvalidRequestError(f"{name} is not valid {encoding}. Save it as UTF-8.") from error
+    if codec != _UTF8:
+        warn_once(f"{name} was read as {encoding}. If its text comes out wrong, save it as UTF-8.")
 
 
 def read_text(path: Path | None) -> str:
     return "".join(read_lines(path))
+
+
+@functools.lru_cache
+def warn_once(message: str) -> None:
+    """A job reads its input several times, and one warning is enough."""
+    _log.warning(message)
+
+
+@contextmanager
+def _open_seekable(path: Path | None) -> Iterator[IO[bytes]]:
+    with open(path or sys.stdin.fileno(), "rb", closefd=bool(path)) as stream:
+        if stream.seekable():
+            yield stream
+            return
+        with tempfile.SpooledTemporaryFile(max_size=1 << 24) as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            yield copy
+
+
+def _first_line_beyond_ascii(stream: IO[bytes]) -> bytes:
+    """Only such a line tells encodings apart, however late it comes. The stream is left where it was."""
+    start = stream.tell()
+    line = stream.readline(_SAMPLE_BYTES)
+    while line and line.isascii():
+        line = stream.readline(_SAMPLE_BYTES)
+    if not line.endswith(b"\n"):  # It may have been cut inside a UTF-8 character, whose later bytes are in this range.
+        line += re.split(rb"[^\x80-\xbf]", stream.read(3))[0]
+    stream.seek(start)
+    return line
+
+
+def _codec_of(sample: bytes) -> str:
+    if not sample:
+        return _UTF8
+    from bs4 import UnicodeDammit  # Slow to import.
+
+    # It tries these in order, where statistical detectors take short or odd UTF-8 for something else.
+    # Latin-1 fits any bytes, so it ends the search; such a file is then refused as bad UTF-8.
+    padded = sample.ljust(4)  # It looks for a byte-order mark only in four bytes or more.
+    found = UnicodeDammit(padded, user_encodings=["utf-8", "windows-1252", "latin-1"])
+    return _CODECS.get(str(found.detector.sniffed_encoding or found.original_encoding), _UTF8)
