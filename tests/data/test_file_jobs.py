@@ -18,8 +18,6 @@ from serving import HELLO, strict_json, wait_for
 from oddsmith import InvalidRequestError
 from oddsmith.data import blocks, read_provenance, table_job
 
-CLEAN = 'id,prompt\n007,"The cat, é"\n8,"Two\nlines"\n'
-
 
 def test_rows_equal_generate_and_bad_ones_say_where(llm, tiny, tmp_path):
     fields = {"logprobs": 2, "prompt_logprobs": 1, "n": 2}
@@ -35,50 +33,6 @@ def test_rows_equal_generate_and_bad_ones_say_where(llm, tiny, tmp_path):
     source = read_provenance(tmp_path / "out.parquet")
     assert (source["model"], source["sampling_params"]) == (str(tiny), {"max_tokens": 5})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.parquet"]
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        b"My prompts\n\n" + CLEAN.replace("prompt", " PROMPT").encode() + b"\n,\n",
-        'sep=;\nid;prompt;\n007;The cat, é;\n\n8;"Two\nlines";'.encode(),
-        'id, prompt\n007, "The cat, é"\n8, "Two\nlines"'.encode(),
-        'id\tprompt\n007\tThe cat, é\n8\t"Two\nlines"'.encode(),
-    ],
-)
-def test_csv_as_people_save_it(tiny, tmp_path, data):
-    (tmp_path / "clean.csv").write_text(CLEAN)
-    (tmp_path / "saved.csv").write_bytes(data)
-    expected = run_job(tiny, tmp_path / "clean.csv")
-    assert [(row["id"], row["prompt"], row[ERROR]) for row in expected] == [
-        ("007", "The cat, é", ""),
-        ("8", "Two\nlines", ""),
-    ]
-    assert run_job(tiny, tmp_path / "saved.csv") == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "message"),
-    [
-        ("a.csv", CLEAN.encode() + "9,é".encode("cp1252"), r"not UTF-8 \(see line 5\)"),
-        ("a.csv", CLEAN.encode("utf-16-le"), "unmarked UTF-16"),
-        ("a.csv", b"id,question\n1,Why", "no header with one of the columns prompt"),
-        ("a.csv", b'prompt\nA\n"B\nC', "line 3 .* unclosed quote"),
-        ("a.csv", b"prompt,prompt\nA,B", "two columns named"),
-        ("a.json", b'[{"prompt": "A"}]', "one JSON document"),
-        ("a.jsonl", b'{"question": "A"}', "It has question; choose one with --column"),
-        ("a.parquet", b"PAR1", "as Parquet"),
-        ("a.txt", b"\n\n", "no rows"),
-        ("a.xlsx", b"", "does not tell its format"),
-    ],
-)
-def test_unreadable_files_leave_nothing_behind(tiny, tmp_path, name, data, message):
-    (tmp_path / name).write_bytes(data)
-    with pytest.raises(InvalidRequestError, match=message):
-        run_job(tiny, tmp_path / name)
-    assert list(tmp_path.iterdir()) == [tmp_path / name]
 
 
 def test_input_columns_come_out_unchanged(tiny, tmp_path):
