@@ -80,7 +80,7 @@ def _peak_megabytes(model, folder, count):
     return peak / 1e6
 
 
-def jobs(setup, args):
+def jobs(config, args):
     import ray
 
     files, on_ray = [], []
@@ -97,7 +97,7 @@ def jobs(setup, args):
     print(f"- A file job's peak memory: {few:.0f} MB for 600 rows, {many:.0f} MB for 6,000.")
 
 
-def evaluation(setup, args):
+def evaluation(config, args):
     """Each question is a stretch of prose, with the true next words and three others."""
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     import lm_eval.tasks

@@ -28,7 +28,7 @@ def least_seconds(passes, model, weight_bytes, gflops, gb_per_s):
     """Each pass takes the longer of its arithmetic and one reading of the weights."""
     output_layer = model.vocab_size * model.hidden_size
     layers = model.size.weights - output_layer * (1 if model.tied else 2)
-    attention = 2 * sum(layer.attention.query_heads * layer.attention.head_dim for layer in model.layers)
+    attention = 2 * sum(layer.mixer.shape.query_heads * layer.mixer.shape.head_dim for layer in model.layers)
     return sum(
         max(2 * (rows * (layers + attention * context) + scored * output_layer) / gflops, weight_bytes / gb_per_s) / 1e9
         for rows, scored, context in passes

@@ -10,9 +10,10 @@ import tempfile
 import time
 
 import numpy as np
+from engine_basics import CONTEXT, log_softmax
 from workloads import UNAIDED, tokens
 
-CONTEXT, CACHE = 4352, 384 << 20
+CACHE = 384 << 20
 EVERYTHING = [
     "single",
     "prefill",
@@ -25,11 +26,6 @@ EVERYTHING = [
     "beam",
     "long",
 ]
-
-
-def log_softmax(logits):
-    shifted = np.asarray(logits, np.float64) - np.max(logits, axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def generated(outputs):

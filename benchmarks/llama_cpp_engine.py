@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llama_cpp as c
 import numpy as np
-from engines import CONTEXT, log_softmax
+from engine_basics import CONTEXT, log_softmax
 
 SEQUENCES = 32
 

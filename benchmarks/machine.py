@@ -33,14 +33,14 @@ def _footprint(model, prompts, prompt_logprobs=None):
     return json.loads(subprocess.check_output(command))
 
 
-def footprint(setup, args):
+def footprint(config, args):
     starts = [_footprint(args.model, 0)["start"] for _ in range(args.rounds)]
     print(f"- Import to first token: {median(starts):.2f} s ({min(starts):.2f}-{max(starts):.2f}).")
     plain, scoring = (_footprint(args.model, 8, logprobs)["overhead"] for logprobs in (None, 5))
     print(f"- Memory beyond weights and touched cache, 8 x 1,000 tokens in: {plain:.0f} MB; scored, {scoring:.0f} MB.")
 
 
-def neighbour(setup, args):
+def neighbour(config, args):
     llm = LLM(args.model, **UNAIDED)
     spin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\nwhile True: pass"
     for name in ("single", "prefill", "batch"):
@@ -61,8 +61,8 @@ def _write_random(folder, model, tokenizer):
     hidden = model.hidden_size
     shapes = {"embed_tokens": (model.vocab_size, hidden), "norm": (hidden,)}
     for layer in model.layers:
-        shapes |= dict.fromkeys((layer.attention_norm, layer.mlp_norm), (hidden,))
-        for projection in (layer.qkv, layer.attention_out, layer.mlp.inner, layer.mlp.out):
+        shapes |= dict.fromkeys((layer.mixer_norm, layer.feed_forward_norm), (hidden,))
+        for projection in (layer.mixer.qkv, layer.mixer.out, layer.feed_forward.inner, layer.feed_forward.out):
             shapes |= {name: (size, projection.inputs) for name, size in projection.modules.items()}
     header, end = {}, 0
     for name, shape in shapes.items():
@@ -81,10 +81,10 @@ def _write_random(folder, model, tokenizer):
     return end
 
 
-def large(setup, args):
+def large(config, args):
     model, workload, shares = describe(ModelConfig(LARGE)), WORKLOADS["single"], []
-    with tempfile.TemporaryDirectory() as folder, ceiling.probe(setup.kernels.num_threads) as measure:
-        size = _write_random(Path(folder), model, setup.tokenizer)
+    with tempfile.TemporaryDirectory() as folder, ceiling.probe(config.backend.num_threads) as measure:
+        size = _write_random(Path(folder), model, args.tokenizer)
         os.sync()
         peak, llm = _footprint(folder, 0)["peak"], LLM(folder, **UNAIDED)
         for _ in range(args.rounds):

@@ -61,7 +61,7 @@ def _row(name, rate, ratio, first, later):
     print(f"| {name} | {rate:.0f} | {ratio} | {' | '.join(latencies)} |")
 
 
-def main(setup, args):
+def main(config, args):
     llm = LLM(args.model, **UNAIDED)
     print("| Load | Tokens/s | Of offline | First token, ms (median / p95) | Between tokens |\n|---|---|---|---|---|")
     with server(args.model) as stream:

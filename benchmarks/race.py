@@ -19,6 +19,8 @@ import psutil
 from engines import ENGINES
 from workloads import PROSE, WORKLOADS, tokens
 
+from oddsmith.analysis.compare_tally import kl_divergence
+
 EIGHT_BIT = ["Oddsmith int8", "CTranslate2 int8", "llama.cpp Q8_0"]
 EXACT = [name for name in ENGINES if name not in EIGHT_BIT]
 COMPARISONS = [("batch_logprobs", "batch"), ("batch_json", "batch"), ("beam_wide", "beam")]
@@ -27,7 +29,7 @@ COMPARISONS = [("batch_logprobs", "batch"), ("batch_json", "batch"), ("beam_wide
 class Runner:
     """An engine in a process of its own, which is kept stopped between turns, since idle threads may spin."""
 
-    def __init__(self, name, python, setup, log):
+    def __init__(self, name, python, config, log):
         environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
         if name.startswith("vLLM"):  # As its manual advises.
             libraries = [
@@ -35,7 +37,13 @@ class Runner:
                 *Path(python).parent.parent.glob("lib/libiomp5.so"),
             ]
             environment["LD_PRELOAD"] = ":".join(map(str, filter(None, libraries)))
-        command = [python, Path(__file__).with_name("engines.py"), name, setup.files.folder, setup.kernels.num_threads]
+        command = [
+            python,
+            Path(__file__).with_name("engines.py"),
+            name,
+            config.model.checkpoint.files.folder,
+            config.backend.num_threads,
+        ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         self.process = psutil.Popen(list(map(str, command)), env=environment, text=True, **pipes)
         self.name, self.log = name, log
@@ -75,32 +83,32 @@ class Runner:
 
 
 @contextmanager
-def started(names, pythons, setup):
+def started(names, pythons, config):
     with ExitStack() as stack:
         runners = {}
         for name in names:
             test = f"import importlib.util as u; raise SystemExit(not u.find_spec({ENGINES[name][0]!r}))"
             if python := next((p for p in [sys.executable, *pythons] if not subprocess.call([p, "-c", test])), None):
-                runners[name] = Runner(name, python, setup, stack.enter_context(tempfile.TemporaryFile("w+")))
+                runners[name] = Runner(name, python, config, stack.enter_context(tempfile.TemporaryFile("w+")))
                 stack.callback(runners[name].close)
                 runners[name].warm_up()
         yield runners
 
 
-def errors(runners, setup):
+def errors(runners, config, tokenizer):
     """For each engine, against Transformers in float64: the largest error in a token's logprob, and the mean KL."""
     import torch
     import transformers
 
-    ids = setup.tokenizer.encode(PROSE)[:500]
-    model = transformers.AutoModelForCausalLM.from_pretrained(setup.files.folder, dtype=torch.float64)
+    ids = tokenizer.encode(PROSE)[:500]
+    model = transformers.AutoModelForCausalLM.from_pretrained(config.model.checkpoint.files.folder, dtype=torch.float64)
     exact = model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
     own = np.arange(len(ids) - 1), ids[1:]
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
         for name, runner in runners.items():
             runner.ask(ids=ids, save=file.name)
             found = np.load(file.name)
-            kl = f"{abs((np.exp(exact) * (exact - found)).sum(1).mean()):.1e}" if found.ndim == 2 else ""
+            kl = f"{np.mean(list(map(kl_divergence, exact, found.astype(np.float64)))):.1e}" if found.ndim == 2 else ""
             chosen = found[own] if found.ndim == 2 else found
             yield name, f"{np.abs(chosen - exact[own]).max():.1e} | {kl} | {np.exp(-chosen.mean()):.2f}"
 
@@ -138,10 +146,10 @@ def print_table(names, rates, shares=None):
     print()
 
 
-def main(setup, args):
-    weight_bytes = sum(file.stat().st_size for file in setup.weight_files)
+def main(config, args):
+    weight_bytes = sum(file.stat().st_size for file in config.model.checkpoint.files.weight_files())
     rates, shares, limits = defaultdict(lambda: defaultdict(list)), defaultdict(list), []
-    with ceiling.probe(setup.kernels.num_threads) as measure, started(args.engines, args.python, setup) as runners:
+    with ceiling.probe(config.backend.num_threads) as measure, started(args.engines, args.python, config) as runners:
         # The ceiling is measured on both sides of Oddsmith's turn, because a shared machine's speed drifts.
         for name in args.workloads * args.rounds:
             workload = WORKLOADS[name]
@@ -157,10 +165,11 @@ def main(setup, args):
                 if before:
                     limits.append(np.maximum(before, measure()))
                     shares[name].append(
-                        ceiling.least_seconds(workload.passes, args.architecture, weight_bytes, *limits[-1]) / seconds
+                        ceiling.least_seconds(workload.passes, config.model.architecture, weight_bytes, *limits[-1])
+                        / seconds
                     )
         peaks = {name: runner.peak_megabytes() for name, runner in runners.items()}
-        accuracy = dict(errors(runners, setup))
+        accuracy = dict(errors(runners, config, args.tokenizer))
 
     if limits:
         print("Ceiling: {:.0f} GFLOP/s and {:.0f} GB/s\n".format(*np.median(limits, axis=0)))

@@ -11,9 +11,7 @@ from engines import ENGINES
 from workloads import WORKLOADS
 
 from oddsmith import EngineArgs
-from oddsmith.engine.setup import Setup
-from oddsmith.models.config import ModelConfig
-from oddsmith.models.families import describe
+from oddsmith.engine.startup import configure
 
 PARTS = {
     "race": race.main,
@@ -36,9 +34,8 @@ if __name__ == "__main__":
     parser.add_argument("--python", nargs="+", default=[], help="Interpreters in which to look for the peers.")
     parser.add_argument("--chart", default="race.png", help="Where the race's picture goes.")
     args = parser.parse_args()
-    setup = Setup(EngineArgs(args.model))
-    args.architecture = describe(ModelConfig(setup.files.json("config.json")))
-    print(f"{args.model}, {setup.kernels.num_threads} threads, {setup.kernels.isa}\n")
+    config, args.tokenizer = configure(EngineArgs(args.model))
+    print(f"{args.model}, {config.backend.num_threads} threads, {config.backend.isa}\n")
     for part in PARTS if "all" in args.parts else args.parts:
-        PARTS[part](setup, args)
+        PARTS[part](config, args)
         print(flush=True)

@@ -27,7 +27,7 @@ CASES = {
 }
 
 
-def main(setup, args):
+def main(config, args):
     engines = [LLM(args.model, enable_prefix_caching=False, num_speculative_tokens=most) for most in (None, 0)]
     print("| Request | Tokens out | Times as fast with guessing |\n|---|---|---|")
     for name, (question, fields) in CASES.items():
