@@ -1,6 +1,6 @@
-import dataclasses
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +10,8 @@ import pytest
 from jobs import read_everywhere
 
 from oddsmith import EngineArgs, SamplingParams
+from oddsmith.base.options import declared
+from oddsmith.server.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -34,10 +36,24 @@ def test_python_blocks_run(code, tmp_path):
     assert output_of([sys.executable, "-c", code], tmp_path).strip()
 
 
+def runnable(script, port):
+    """A server runs in the background, on a free port, until the script ends. A failed request fails the script."""
+    lines = ['curl() { command curl --silent --show-error --fail --noproxy "*" "$@"; }']
+    for line in script.replace("scripts/oddsmith", "oddsmith").replace("8000", str(port)).splitlines():
+        if line.startswith("oddsmith serve"):
+            lines += [f"{line} >&2 &", "trap 'kill $!' EXIT"]
+            lines.append(f"until curl http://127.0.0.1:{port}/health 2>/dev/null; do kill -0 $!; sleep 0.2; done")
+        elif line != "scripts/test":  # That is what runs this test.
+            lines.append(line)
+    return "\n".join(lines)
+
+
 @pytest.mark.real
-@pytest.mark.parametrize("code", [block for block in blocks("sh") if block.values[0].startswith("model=")])
+@pytest.mark.parametrize("code", blocks("sh"))
 def test_shell_blocks_run(code, tmp_path):
-    assert output_of(["bash", "-ec", code], tmp_path).strip() or list(tmp_path.iterdir())
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    assert output_of(["bash", "-ec", runnable(code, port)], tmp_path).strip() or list(tmp_path.iterdir())
 
 
 @pytest.mark.real
@@ -62,6 +78,21 @@ def test_links_lead_somewhere():
             )
 
 
-def test_every_option_is_documented():
-    words = set(re.findall(r"\w+", " ".join(PAGES.values())))
-    assert {field.name for cls in (EngineArgs, SamplingParams) for field in dataclasses.fields(cls)} - words == set()
+def names_with_a_row(*pages):
+    """The names in code type in the first cell of a table's row, where another cell says something."""
+    text = "\n".join(PAGES[ROOT / "docs" / page] for page in pages)
+    cells = re.findall(r"^\|([^|\n]*)\|.*\w.*\|$", text, re.MULTILINE)
+    return {name.lstrip("-").replace("-", "_") for cell in cells for name in re.findall(r"`([\w-]+)", cell)}
+
+
+@pytest.mark.parametrize(
+    ("options", "pages"),
+    [
+        (EngineArgs, ["engine.md", "models.md", "gpu.md"]),
+        (SamplingParams, ["sampling.md", "probabilities.md", "beam-search.md"]),
+        (Settings, ["server.md"]),
+    ],
+)
+def test_every_option_has_a_row_on_its_page(options, pages):
+    effective = {name for name, option in declared(options).items() if not option.no_effect}
+    assert effective - names_with_a_row(*pages) == set()

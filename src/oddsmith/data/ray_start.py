@@ -40,7 +40,6 @@ def _environment_with(variables: dict[str, str]) -> Iterator[None]:
 def start_ray(**options: Any) -> None:
     """Does nothing if this process has Ray already. Keywords go to `ray.init`."""
     try:
-        import ray
         import ray.data
     except ImportError as error:
         raise OddsmithError('This needs Ray Data. Install Oddsmith with its extra: pip install ".[ray]"') from error
