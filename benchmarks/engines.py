@@ -35,7 +35,7 @@ def generated(outputs):
 class Oddsmith:
     workloads = (*EVERYTHING, "batch_json", "beam_wide")
 
-    def __init__(self, folder, threads, **options):
+    def __init__(self, folder, threads, cache=CACHE, **options):
         import oddsmith
 
         self.params = oddsmith.SamplingParams
@@ -44,7 +44,7 @@ class Oddsmith:
             num_threads=threads,
             max_model_len=CONTEXT,
             max_logprobs=-1,
-            kv_cache_memory_bytes=CACHE,
+            kv_cache_memory_bytes=cache,
             **UNAIDED,
             **options,
         )
@@ -91,17 +91,18 @@ class Vllm:
 class Transformers:
     workloads = EVERYTHING
 
-    def __init__(self, folder, threads):
+    def __init__(self, folder, threads, device="cpu", dtype="float32"):
         import torch
         import transformers
 
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
-        self.torch, self.model = torch, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.torch, self.model = torch, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self.model.to(device)
         self.model.generation_config.eos_token_id = None
 
     def run(self, prompts, params):
-        ids, n, top = self.torch.tensor(prompts), params.get("n", 1), params.get("logprobs")
+        ids, n, top = self.torch.tensor(prompts, device=self.model.device), params.get("n", 1), params.get("logprobs")
         if "prompt_logprobs" in params:
             for row in ids:  # One at a time was faster than as a batch.
                 self.model(row[None], use_cache=False).logits.log_softmax(-1).topk(params["prompt_logprobs"])
@@ -128,7 +129,8 @@ class Transformers:
         return output.sequences[:, ids.shape[1] :].numel()
 
     def logprobs(self, ids):
-        return self.model(self.torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
+        logits = self.model(self.torch.tensor([ids], device=self.model.device)).logits[0, :-1]
+        return logits.to(self.torch.promote_types(logits.dtype, self.torch.float32)).log_softmax(-1).cpu().numpy()
 
 
 class CTranslate2:

@@ -5,7 +5,17 @@ import pytest
 
 import oddsmith
 
-pytest.register_assert_rewrite("helpers", "jobs", "serving")
+pytest.register_assert_rewrite("helpers", "jobs", "random_requests", "serving")
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def room_for_many_engines():
+    """By default, one engine takes most of a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("oddsmith.backends.choice._GPU_SHARE", 0.01)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,18 @@
 """Independent answers: Transformers in float64, and the sampler's filters in plain NumPy."""
 
+import math
+
 import numpy as np
 
 from oddsmith.backends.interface import AttentionShape
 
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
 ATTENTION_SHAPES = [
     AttentionShape(heads, kv_heads, dim, dim**-0.5, tuple(0.7**i for i in range(pairs)), **options)
     for heads, kv_heads, dim, pairs, options in [

@@ -89,8 +89,8 @@ class EngineArgs(options.Options):
     trust_remote_code: bool = option(False, BOOLEAN, "Let Transformers run the code that comes with a model.")
     quantization: str | None = option(None, one_of("int8"), "int8 halves the weights, at a small cost in accuracy.")
     kv_cache_dtype: str = option("auto", _float_type("auto", "float32", "float16"), "float16 halves the cache.")
+    enforce_eager: bool = option(False, BOOLEAN, "Capture no CUDA graphs.", changes_results=False)
 
-    enforce_eager: bool | None = _no_effect(bool, "no graphs are captured")
     swap_space: float | None = _no_effect(float, "a preempted sequence is recomputed")
     cpu_offload_gb: float | None = _no_effect(float, "the whole model lies on one device")
     tensor_parallel_size: int | None = _no_effect(int, "the model runs in one process, on num_threads threads")

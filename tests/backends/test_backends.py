@@ -3,11 +3,7 @@
 import importlib.util
 import json
 import logging
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,12 +147,26 @@ def test_pickled_weights_are_never_loaded(tmp_path):
         LLM(tmp_path)
 
 
-@pytest.mark.parametrize(("check", "interpret"), [("numbers", not torch.cuda.is_available()), ("compiles", False)])
-def test_the_triton_kernel(check, interpret, tmp_path):
-    """In a process of its own, since Triton reads the switch for its interpreter once."""
-    pytest.importorskip("triton")
-    environment = {**os.environ, "TRITON_INTERPRET": str(int(interpret)), "TRITON_CACHE_DIR": str(tmp_path)}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, Path(__file__).with_name("triton_checks.py"), check]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+def test_what_crosses_to_the_host_does_not_grow_with_the_vocabulary(tmp_path, monkeypatch):
+    def bytes_fetched(vocab_size):
+        llm, sizes = LLM(save_family(tmp_path / str(vocab_size), "llama", vocab_size=vocab_size), backend="torch"), []
+        with monkeypatch.context() as patch:
+            for name in ("numpy", "tolist"):
+                fetch = getattr(torch.Tensor, name)
+                patch.setattr(
+                    torch.Tensor, name, lambda tensor, fetch=fetch: sizes.append(tensor.nbytes) or fetch(tensor)
+                )
+            run(
+                llm,
+                ids(20),
+                max_tokens=2,
+                top_p=0.9,
+                logprobs=5,
+                prompt_logprobs=5,
+                presence_penalty=1,
+                ignore_eos=True,
+            )
+            run(llm, ids(9, 1), max_tokens=2, use_beam_search=True, n=3, ignore_eos=True)
+        return sum(sizes)
+
+    assert 0 < bytes_fetched(500) == bytes_fetched(9000)

@@ -10,18 +10,10 @@ import threading
 import numpy as np
 import pytest
 from eager import Eager
-from reference import ATTENTION_SHAPES, plain_attention
+from reference import ACTIVATIONS, ATTENTION_SHAPES, plain_attention
 
 from oddsmith.backends.interface import AttentionShape, Batch, Span
 from oddsmith.backends.native.kernels import Kernels, supported_isas
-
-ACTIVATIONS = {
-    "none": lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
-    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-}
 
 
 @pytest.fixture(scope="module", params=supported_isas())

@@ -86,6 +86,8 @@ def test_family(tmp_path, family, options):
     for backend in ("native", "torch"):
         assert_exact(LLM(folder, max_logprobs=-1, max_num_batched_tokens=77, backend=backend), oracle, ids(300))
     assert_repeats(folder)
+    if torch.cuda.is_available():
+        assert_repeats(folder, device="cuda")
     assert_repeats(folder, quantization="int8", kv_cache_dtype="float16")
     before = run(LLM(folder), ids(100), seed=0, logprobs=1)
     respell(folder / "config.json")

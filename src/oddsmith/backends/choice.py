@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from oddsmith.backends.interface import BLOCK_SIZE, Backend, CacheLayout
 from oddsmith.backends.native.backend import NativeBackend
@@ -14,7 +15,14 @@ from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 
 _GPU_SHARE = 0.85
+# Left free for a step's activations, its logits and the sampler's work on them.
+_GPU_WORKSPACE = 2 << 30
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class GpuMemory(NamedTuple):
+    free: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,8 @@ class Hardware:
     isa: str
     memory: int
     """What is available on the host."""
-    gpus: Mapping[str, int]
-    """Each that PyTorch can use, best first, with its memory."""
+    gpus: Mapping[str, GpuMemory]
+    """Each that PyTorch can use, best first. Only the one that the options lead to has had its memory measured."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,9 @@ class BackendConfig:
     isa: str
     memory: int
     """What the weights and the cache may take together."""
+    converts_weights: bool
+    """To `dtype`, as they are loaded. Otherwise the kernels widen them as they read."""
+    captures_graphs: bool
 
     @property
     def on_cuda(self) -> bool:
@@ -53,7 +64,7 @@ class BackendConfig:
 
     def weight_bytes(self, count: int, stored_bytes: int) -> int:
         """What so many weights take once they are loaded."""
-        if self.name == "torch":
+        if self.converts_weights:
             return count * _ITEM_BYTES[self.dtype]
         return count * 17 // 16 if self.quantization else stored_bytes
 
@@ -77,20 +88,25 @@ def probe_hardware(args: EngineArgs, needs_torch: bool) -> Hardware:
         require_torch_extra('backend="torch"')
     elif args.device not in (None, "auto", "cpu"):
         require_torch_extra(f"device={args.device!r}")
-    may_use_gpu = _wanted_device(args, needs_torch) != "cpu" and importlib.util.find_spec("torch")
-    return Hardware(usable_cores(), chosen_isa(), available_memory(), _gpus() if may_use_gpu else {})
+    device = _wanted_device(args, needs_torch)
+    may_use_gpu = device != "cpu" and importlib.util.find_spec("torch")
+    return Hardware(usable_cores(), chosen_isa(), available_memory(), _gpus(device) if may_use_gpu else {})
 
 
-def _gpus() -> dict[str, int]:
+def _gpus(wanted: str) -> dict[str, GpuMemory]:
     import torch
 
-    gpus = {}
+    names = []
     if torch.cuda.is_available():
         require_torch_extra("CUDA", "triton")
-        for name in ("cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
-            gpus[name] = torch.cuda.get_device_properties(name).total_memory
+        names += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if torch.backends.mps.is_available():
-        gpus["mps"] = available_memory()  # It shares the host's.
+        names.append("mps")
+    gpus = dict.fromkeys(names, GpuMemory(0, 0))
+    # Measuring a device takes some of its memory, so the others are left alone.
+    if (device := "cuda" if wanted == "auto" else wanted).startswith("cuda") and device in gpus:
+        torch.cuda.empty_cache()  # What an earlier engine held is free.
+        gpus[device] = GpuMemory(*torch.cuda.mem_get_info(device))
     return gpus
 
 
@@ -117,7 +133,8 @@ def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, note
     """Adds to `notes` what the user should be told."""
     device, memory = _device(args, needs_torch, hardware, notes), hardware.memory
     if device.startswith("cuda"):
-        memory = int(hardware.gpus[device] * (args.gpu_memory_utilization or _GPU_SHARE))
+        free, total = hardware.gpus[device]
+        memory = max(0, min(int(total * (args.gpu_memory_utilization or _GPU_SHARE)), free - _GPU_WORKSPACE))
     elif args.gpu_memory_utilization is not None:
         notes.append("gpu_memory_utilization has no effect without CUDA: kv_cache_memory_bytes sizes the cache.")
 
@@ -128,6 +145,7 @@ def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, note
     if name == "native" and dtype != "float32":
         notes.append("dtype has no effect on the native kernels: their arithmetic is float32.")
         dtype = "float32"
+    widens_on_cuda = device.startswith("cuda") and dtype == "float32" and not needs_torch
     return BackendConfig(
         name=name,
         device=device,
@@ -137,12 +155,21 @@ def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, note
         num_threads=args.num_threads or hardware.cores,
         isa=hardware.isa,
         memory=memory,
+        converts_weights=name == "torch" and not widens_on_cuda,
+        captures_graphs=not args.enforce_eager,
     )
 
 
 def create_backend(config: BackendConfig) -> Backend:
     if config.name == "native":
         return NativeBackend(Kernels(config.num_threads, config.isa), config.quantization, config.cache_dtype)
+    import torch
+
+    torch.set_num_threads(config.num_threads)
+    if config.on_cuda:
+        from oddsmith.backends.torch.cuda.backend import CudaBackend
+
+        return CudaBackend(config.device, config.dtype, config.cache_dtype, config.captures_graphs)
     from oddsmith.backends.torch.backend import TorchBackend
 
-    return TorchBackend(config.device, config.dtype, config.cache_dtype, config.num_threads)
+    return TorchBackend(config.device, config.dtype, config.cache_dtype)

@@ -98,6 +98,7 @@ def _size(model: _PreTrainedModel) -> ModelSize:
 class TransformersModel:
     def __init__(self, model: _PreTrainedModel, backend: TorchBackend, size: ModelSize) -> None:
         self._model, self._backend, self._config = model, backend, model.config.get_text_config()
+        backend.captures_graphs = False  # A model's own code may do anything.
         self._attention = functools.cache(backend.attention)
         tokens = [(7 * i + 3) % size.vocab_size for i in range(_TRIAL_TOKENS)]
         expected = model(torch.tensor([tokens], device=backend.device), use_cache=False).logits[0].float()

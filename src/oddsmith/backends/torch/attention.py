@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oddsmith.backends.interface import BLOCK_SIZE, AttentionShape, Span
-from oddsmith.backends.torch.step import TorchStep
+from oddsmith.backends.torch.step import SpanStep, TorchStep
 from oddsmith.base.arrays import Indexes
 
 # The keys of so many positions are gathered at once, unless one sequence alone has more.
@@ -61,6 +61,7 @@ class PagedAttention:
         return torch.cat([a * cosines - b * sines, b * cosines + a * sines, rest], -1).to(heads.dtype)
 
     def attend(self, queries: Tensor, step: TorchStep) -> Tensor:
+        assert isinstance(step, SpanStep)
         shape, (keys, values) = self.shape, step.pages[self.layer]
         grouped = (queries.float() * shape.scale).reshape(len(queries), shape.kv_heads, -1, shape.head_dim)
         out = torch.empty_like(grouped)
@@ -84,7 +85,7 @@ def _alike(spans: list[Span]) -> Iterator[list[int]]:
         yield from (members[at : at + size] for at in range(0, len(members), size))
 
 
-def _group(step: TorchStep, members: list[int]) -> _Group:
+def _group(step: SpanStep, members: list[int]) -> _Group:
     spans = [step.spans[index] for index in members]
     context = np.arange(max(span.start + span.length for span in spans))
     rows = step.tensor([np.arange(step.first_rows[index], step.first_rows[index + 1]) for index in members])

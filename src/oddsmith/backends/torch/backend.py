@@ -17,22 +17,28 @@ from oddsmith.base.arrays import Floats
 
 
 class TorchBackend:
-    def __init__(self, device: str, dtype: str, cache_dtype: str, num_threads: int) -> None:
+    linear_type = TorchLinear
+    norm_type = TorchNorm
+    attention_type = PagedAttention
+    executor_type = TorchExecutor
+
+    def __init__(self, device: str, dtype: str, cache_dtype: str, captures_graphs: bool = False) -> None:
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.cache_dtype: torch.dtype = getattr(torch, cache_dtype)
+        self.captures_graphs = captures_graphs
+        """An op that asks the host what to do next turns this off."""
         self.sampler = TorchSampler()
-        self._attention = PagedAttention
-        if self.device.type == "cuda":
-            from oddsmith.backends.torch.triton_attention import TritonAttention
 
-            self._attention = TritonAttention
-        torch.set_num_threads(num_threads)
+    def weight_type(self, stored: torch.dtype) -> torch.dtype:
+        return self.dtype
 
     def _loaded(self, weight: Weight) -> Tensor:
         if weight.format == "bfloat16":
-            return torch.tensor(weight.data.view(np.int16)).view(torch.bfloat16).to(self.device, self.dtype)
-        return torch.tensor(weight.data).to(self.device, self.dtype)
+            stored = torch.tensor(weight.data.view(np.int16)).view(torch.bfloat16)
+        else:
+            stored = torch.tensor(weight.data)
+        return stored.to(self.device, self.weight_type(stored.dtype))
 
     def _vector(self, values: Floats | None, dtype: torch.dtype = torch.float32) -> Tensor | None:
         return None if values is None else torch.tensor(values, dtype=dtype, device=self.device)
@@ -47,17 +53,18 @@ class TorchBackend:
     ) -> TorchLinear:
         loaded = [self._loaded(part) for part in parts]
         weight = torch.cat(loaded) if len(loaded) > 1 else loaded[0]
-        return TorchLinear(weight, self._vector(bias, self.dtype), activation, gated)
+        return self.linear_type(weight, self._vector(bias, self.dtype), activation, gated)
 
     def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> TorchNorm:
-        return TorchNorm(torch.tensor(weight, device=self.device), self._vector(bias), epsilon, centered)
+        return self.norm_type(torch.tensor(weight, device=self.device), self._vector(bias), epsilon, centered)
 
     def attention(self, shape: AttentionShape, layer: int) -> PagedAttention:
-        return self._attention(shape, layer, self.device)
+        return self.attention_type(shape, layer, self.device)
 
     def experts(
         self, router: Linear, experts: Sequence[tuple[Linear, Linear]], chosen: int, normalized: bool
     ) -> TorchExperts:
+        self.captures_graphs = False
         return TorchExperts(router, experts, chosen, normalized)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
@@ -70,4 +77,6 @@ class TorchBackend:
         return cast(TorchLinear, table).weight[ids].to(self.dtype)
 
     def executor(self, network: Network, layout: CacheLayout, blocks: int) -> TorchExecutor:
-        return TorchExecutor(network, layout, blocks, self.device, self.dtype, self.cache_dtype)
+        return self.executor_type(
+            network, layout, blocks, self.device, self.dtype, self.cache_dtype, self.captures_graphs
+        )
