@@ -9,6 +9,7 @@ import pytest
 
 from oddsmith.engine.blocks import BlockPool
 from oddsmith.engine.scheduler import Scheduler
+from oddsmith.engine.sequence import Rank
 
 SIZE = 4
 
@@ -23,7 +24,8 @@ def longer(sequence, tokens):
 
 
 class Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, priorities=(0,)):
+        self.priorities = priorities
         self.rng = rng = random.Random(seed)
         self.capacity, self.seats, self.budget = rng.randint(4, 30), rng.randint(1, 8), rng.choice([1, 3, 8, 64])
         self.scheduler = Scheduler(BlockPool(self.capacity, SIZE), self.seats, self.budget)
@@ -35,10 +37,9 @@ class Simulation:
         rng, limit = self.rng, self.capacity * SIZE
         prompt = [rng.choice([7, 7, 7, 8]) for _ in range(rng.randint(1, limit))]
         root, cacheable = rng.choice([b"a", b"a", b"b"]), rng.choice([0, len(prompt), math.inf])
-        sequences = [
-            self.scheduler.add(Tokens(prompt[:]), (self.arrivals,), root, cacheable)
-            for _ in range(rng.choice([1, 1, 3]))
-        ]
+        # Some join the caller before them.
+        rank = Rank(rng.choice(self.priorities), self.arrivals - self.arrivals % rng.choice([1, 3]), self.arrivals)
+        sequences = [self.scheduler.add(Tokens(prompt[:]), rank, root, cacheable) for _ in range(rng.choice([1, 1, 3]))]
         self.requests[self.arrivals] = (sequences, min(limit, len(prompt) + rng.randint(0, 12)), rng.choice([1, 5]))
         self.arrivals += 1
 
@@ -79,7 +80,7 @@ class Simulation:
     def draft(self, schedule):
         """For sequences that go on alone, as samples do."""
         for index, (sequence, start, length, _) in enumerate(schedule.work):
-            sequences, final_length, _ = self.requests[sequence.order[0]]
+            sequences, final_length, _ = self.requests[sequence.rank.request]
             most = min(2 * SIZE, final_length - len(sequence.token_ids))
             if length and start + length == len(sequence.token_ids) and len(sequences) == 1 and most > 0:
                 self.scheduler.add_draft(schedule, index, self.rng.choices([7, 7, 8], k=self.rng.randint(1, most)))
@@ -110,7 +111,7 @@ class Simulation:
 
 @pytest.mark.parametrize("seed", range(60))
 def test_no_block_leaks_or_holds_the_wrong_tokens(seed):
-    world, answered = Simulation(seed), set()
+    world, answered = Simulation(seed, priorities=range(1 + seed % 3)), set()
     while world.arrivals < 25 or world.requests:
         if world.arrivals < 25 and (not world.requests or world.rng.random() < 0.2):
             world.arrive()
@@ -136,7 +137,7 @@ def test_no_request_starves_under_endless_arrivals(seed):
 
 def test_running_sequences_go_first_and_the_newest_is_preempted():
     scheduler = Scheduler(BlockPool(2, SIZE), 8, 100)
-    old, new = (scheduler.add(Tokens([token] * SIZE), (token,), b"", math.inf) for token in (1, 2))
+    old, new = (scheduler.add(Tokens([token] * SIZE), Rank(0, token, token), b"", math.inf) for token in (1, 2))
     scheduler.commit(scheduler.schedule())
     for sequence in (old, new):
         scheduler.branch(sequence, longer(sequence, [9]))

@@ -20,6 +20,8 @@ class Request:
 
     id: int
     """Rises with each request that a frontend admits."""
+    caller: int
+    """The scheduler is fair between callers, however many requests each has."""
     prompt: str | None
     prompt_ids: tuple[int, ...]
     cache_salt: str | None

@@ -7,7 +7,7 @@ from oddsmith.decoding.request import Request
 from oddsmith.decoding.search import Settled
 from oddsmith.decoding.step import start_search
 from oddsmith.engine.deltas import Delta, Piece, Start
-from oddsmith.engine.scheduler import Sequence
+from oddsmith.engine.sequence import Sequence
 from oddsmith.logprobs import LogprobArrays, concatenate
 
 

@@ -18,7 +18,8 @@ from oddsmith.engine.deltas import Delta
 from oddsmith.engine.prompt_scores import score_prompts
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.engine.runner import Runner, slots_of
-from oddsmith.engine.scheduler import Schedule, Scheduler, Sequence, Work
+from oddsmith.engine.scheduler import Scheduler
+from oddsmith.engine.sequence import Rank, Schedule, Sequence, Work
 from oddsmith.engine.speculator import Speculator
 from oddsmith.outputs import EngineStats
 from oddsmith.sampling_params import RequestOutputKind
@@ -44,7 +45,7 @@ class EngineCore:
         for request, controls in zip(requests, self._compiler.compile(requests), strict=True):
             streams = self._always_streams or request.params.output_kind is not RequestOutputKind.FINAL_ONLY
             self._requests[request.id] = active = ActiveRequest(request, controls, streams)
-            rank, (root, cacheable) = (request.priority, request.id), self._caching(request)
+            rank, (root, cacheable) = Rank(request.priority, request.caller, request.id), self._caching(request)
             for continuation in active.search.first:
                 active.sequences[continuation] = self._scheduler.add(continuation, rank, root, cacheable)
 

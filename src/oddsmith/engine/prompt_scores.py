@@ -10,8 +10,8 @@ from oddsmith.decoding.continuation import Continuation
 from oddsmith.decoding.report import NOT_FINITE, Report
 from oddsmith.engine.active_request import ActiveRequest
 from oddsmith.engine.runner import Runner, slots_of
-from oddsmith.engine.scheduler import Sequence
 from oddsmith.engine.score_cache import CACHED_TOP
+from oddsmith.engine.sequence import Sequence
 
 
 class _Scoring:

@@ -7,8 +7,8 @@ from oddsmith.backends.interface import BLOCK_SIZE, Batch, Executor, Span
 from oddsmith.backends.sampler import Logits, Sampler
 from oddsmith.base.arithmetic import ceil_div
 from oddsmith.engine.blocks import Block
-from oddsmith.engine.scheduler import Schedule, Source
 from oddsmith.engine.score_cache import ScoreCache
+from oddsmith.engine.sequence import Schedule, Source
 
 # Enough for arithmetic, not memory, to set the pace of the output layer.
 _MIN_SLICE_ROWS = 32

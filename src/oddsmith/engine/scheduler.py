@@ -1,69 +1,32 @@
 """Decides which tokens each step computes.
 
-There is no prefill phase and no decode phase. A sequence has tokens, some of them computed, and
-one budget closes the gaps, oldest sequence first. A running sequence with no gap is waiting to be
-told its next token, as a beam does until its round ends.
+There is no prefill phase and no decode phase. A sequence has tokens, some of them computed, and one budget closes the
+gaps. A running sequence with no gap is waiting to be told its next token, as a beam does until its round ends.
+
+No caller can starve another. Each has its first sequence served before any has a second, and a prompt leaves half of
+what remains of the budget to those behind it, for as much as they can use.
 """
 
 import bisect
 import itertools
-import math
-from dataclasses import dataclass, field, replace
-from operator import attrgetter
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from operator import attrgetter, itemgetter
+from typing import Generic, NamedTuple
 
-from oddsmith.engine.blocks import Block, BlockPool
+from oddsmith.base.arithmetic import ceil_div
+from oddsmith.engine.blocks import BlockPool
+from oddsmith.engine.sequence import Rank, Schedule, Sequence, Source, Work
 
 # Sharing fewer tokens than this is not worth waiting a step for.
 _WORTH_WAITING_FOR = 8
-_ORDER = attrgetter("order")
+_RANK = attrgetter("rank")
 
 
-class HasTokens(Protocol):
-    token_ids: list[int]
-
-
-Source = TypeVar("Source", bound=HasTokens)
-
-
-@dataclass(eq=False)
-class Sequence(Generic[Source]):
-    """A place in the cache for tokens that its source owns."""
-
-    source: Source
-    order: tuple[int, ...]
-    """Lower goes first, and is preempted last."""
-    root: bytes
-    """Sequences share blocks only if they have the same root."""
-    cacheable: float = math.inf
-    """Blocks that start within this many tokens stay in the prefix cache after it."""
-    blocks: list[Block] = field(default_factory=list)
-    computed: int = 0
-
-    @property
-    def token_ids(self) -> list[int]:
-        return self.source.token_ids
-
-    @property
-    def gap(self) -> int:
-        return len(self.source.token_ids) - self.computed
-
-
-class Work(NamedTuple, Generic[Source]):
+class _Turn(NamedTuple, Generic[Source]):
     sequence: Sequence[Source]
-    start: int
-    length: int
-    """0 for a sequence that was found whole in the prefix cache."""
-    draft: tuple[int, ...] = ()
-    """Guessed tokens, computed after the real ones. They are no part of the sequence until they are accepted."""
-
-
-@dataclass
-class Schedule(Generic[Source]):
-    budget: int
-    work: list[Work[Source]] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    """(source, target) blocks, to copy in this order before anything is written."""
+    is_callers_first: bool
 
 
 class Scheduler(Generic[Source]):
@@ -75,14 +38,14 @@ class Scheduler(Generic[Source]):
         self._max_sequences, self._token_budget = max_sequences, token_budget
         self._serial = itertools.count()
 
-    def add(self, source: Source, rank: tuple[int, ...], root: bytes, cacheable: float) -> Sequence[Source]:
-        sequence = Sequence(source, (*rank, next(self._serial)), root, cacheable)
-        bisect.insort(self.waiting, sequence, key=_ORDER)
+    def add(self, source: Source, rank: Rank, root: bytes, cacheable: float) -> Sequence[Source]:
+        sequence = Sequence(source, rank._replace(serial=next(self._serial)), root, cacheable)
+        bisect.insort(self.waiting, sequence, key=_RANK)
         return sequence
 
     def remove(self, sequence: Sequence[Source]) -> None:
         queue = self.running if sequence.blocks else self.waiting
-        at = bisect.bisect_left(queue, sequence.order, key=_ORDER)
+        at = bisect.bisect_left(queue, sequence.rank, key=_RANK)
         if queue[at : at + 1] == [sequence]:  # One that was preempted with no gap is in neither.
             del queue[at]
         self._release(sequence)
@@ -94,33 +57,32 @@ class Scheduler(Generic[Source]):
             return []
         sequence.source, branches = successors[0], [sequence]
         for successor in successors[1:]:
-            order = (*sequence.order[:-1], next(self._serial))
-            branches.append(replace(sequence, source=successor, order=order, blocks=sequence.blocks[:]))
+            rank = sequence.rank._replace(serial=next(self._serial))
+            branches.append(replace(sequence, source=successor, rank=rank, blocks=sequence.blocks[:]))
             for block in sequence.blocks:
                 self.pool.hold(block)
         for branch in branches:
             if not branch.blocks:
-                bisect.insort(self.waiting, branch, key=_ORDER)
+                bisect.insort(self.waiting, branch, key=_RANK)
             elif branch is not sequence:
-                bisect.insort(self.running, branch, key=_ORDER)
+                bisect.insort(self.running, branch, key=_RANK)
         return branches
 
     def schedule(self) -> Schedule[Source]:
-        schedule, preemptions = Schedule[Source](self._token_budget), self.preemptions
-        for sequence in self.running:  # Preemption shortens the list from its far end.
-            if sequence.gap and self._has_room(schedule):
-                end = sequence.computed + min(sequence.gap, schedule.budget)
-                while sequence.blocks and self._blocks_needed(sequence, end) > self.pool.available:
-                    self._preempt_newest()
-                if sequence.blocks:
-                    self._assign(schedule, sequence, end)
-        if self.preemptions == preemptions:
-            self._admit(schedule)
-        # All that run are idle, waiting on a sequence that needs their blocks.
-        while self.waiting and not schedule.work:
-            self._admit(schedule)
-            if not schedule.work:
-                self._preempt_newest()
+        schedule, turns, preemptions = Schedule[Source](self._token_budget), self._turns(), self.preemptions
+        is_shared = any(turn.sequence.rank.group != turns[0].sequence.rank.group for turn in turns)
+        streams = {sequence for sequence, is_callers_first in turns if is_callers_first and sequence.gap == 1}
+        is_admitting = True
+        for index, (sequence, _) in enumerate(turns):
+            if not self._has_room(schedule):
+                break
+            streams.discard(sequence)
+            share = max(1, ceil_div(schedule.budget - len(streams), 2)) if is_shared else schedule.budget
+            if sequence.blocks:
+                self._continue(schedule, turns, index, share)
+            elif is_admitting and self.preemptions == preemptions:
+                is_admitting = self._admit(schedule, turns, index, share)
+        self._use_up_budget(schedule)
         return schedule
 
     def add_draft(self, schedule: Schedule[Source], index: int, tokens: list[int]) -> None:
@@ -158,23 +120,74 @@ class Scheduler(Generic[Source]):
     def _has_room(self, schedule: Schedule[Source]) -> bool:
         return schedule.budget > 0 and len(schedule.work) < self._max_sequences
 
-    def _admit(self, schedule: Schedule[Source]) -> None:
-        at = 0
-        while at < min(len(self.waiting), self._max_sequences) and self._has_room(schedule):
-            sequence = self.waiting[at]
-            blocks, found = self.pool.find(sequence.root, sequence.token_ids)
-            if _is_being_computed(sequence, found, schedule):
-                at += 1
+    def _turns(self) -> list[_Turn[Source]]:
+        """The order of service. Sequences are preempted from its far end."""
+        keyed, ahead = [], Counter[tuple[int, int]]()
+        for sequence in itertools.chain(self.running, self._next_waiting()):
+            priority, caller = group = sequence.rank.group
+            # An idle sequence is never a caller's first, which can then always take its blocks and go on.
+            place = ahead[group] if sequence.gap else max(1, ahead[group])
+            keyed.append(((place > 0, priority, place, caller), _Turn(sequence, place == 0)))
+            if sequence.gap:
+                ahead[group] += 1
+        return [turn for _, turn in sorted(keyed, key=itemgetter(0))]
+
+    def _next_waiting(self) -> Iterator[Sequence[Source]]:
+        """The first few of each caller, however long the queue is."""
+        bounds = [0]
+        while bounds[-1] < len(self.waiting) and len(bounds) <= self._max_sequences:
+            group = self.waiting[bounds[-1]].rank.group
+            bounds.append(bisect.bisect_right(self.waiting, group, key=attrgetter("rank.group")))
+        for start, end in itertools.pairwise(bounds):
+            yield from self.waiting[start : min(end, start + ceil_div(self._max_sequences, len(bounds) - 1))]
+
+    def _continue(self, schedule: Schedule[Source], turns: list[_Turn[Source]], index: int, share: int) -> None:
+        sequence = turns[index].sequence
+        if not sequence.gap:
+            return
+        end = sequence.computed + min(sequence.gap, share)
+        if self._make_room(sequence, end, _last_first(turns, index)):
+            self._assign(schedule, sequence, end)
+        else:
+            self._preempt(sequence)
+
+    def _admit(self, schedule: Schedule[Source], turns: list[_Turn[Source]], index: int, share: int) -> bool:
+        """False if the sequence lacks memory. Those behind it then wait too, lest it wait for ever."""
+        sequence, is_callers_first = turns[index]
+        blocks, found = self.pool.find(sequence.root, sequence.token_ids)
+        if _is_being_computed(sequence, found, schedule):
+            return True
+        sequence.blocks, sequence.computed = blocks, found
+        for block in blocks:
+            self.pool.hold(block)
+        victims = _last_first(turns, index) if is_callers_first else iter(())
+        # Room for all of it, lest it be started only to be preempted.
+        if not self._make_room(sequence, len(sequence.token_ids), victims):
+            self._release(sequence)
+            return False
+        del self.waiting[bisect.bisect_left(self.waiting, sequence.rank, key=_RANK)]
+        bisect.insort(self.running, sequence, key=_RANK)
+        self._assign(schedule, sequence, found + min(sequence.gap, share))
+        return True
+
+    def _make_room(self, sequence: Sequence[Source], end: int, victims: Iterator[Sequence[Source]]) -> bool:
+        while self._blocks_needed(sequence, end) > self.pool.available:
+            if (victim := next(victims, None)) is None:
+                return False
+            self._preempt(victim)
+        return True
+
+    def _use_up_budget(self, schedule: Schedule[Source]) -> None:
+        """What those behind them did not need goes back to the prompts, in order."""
+        for index, work in enumerate(schedule.work):
+            end = work.start + work.length
+            if end == len(work.sequence.token_ids):
                 continue
-            sequence.blocks, sequence.computed = blocks, found
-            for block in blocks:
-                self.pool.hold(block)
-            # Room for all of it, lest it be started only to be preempted.
-            if self._blocks_needed(sequence, len(sequence.token_ids)) > self.pool.available:
-                self._release(sequence)
-                return
-            bisect.insort(self.running, self.waiting.pop(at), key=_ORDER)
-            self._assign(schedule, sequence, found + min(sequence.gap, schedule.budget))
+            room = (len(work.sequence.blocks) + self.pool.available) * self.pool.block_size - end
+            if more := min(schedule.budget, room, len(work.sequence.token_ids) - end):
+                self._claim(work.sequence, end, end + more)
+                schedule.work[index] = work._replace(length=work.length + more)
+                schedule.budget -= more
 
     def _must_copy(self, sequence: Sequence[Source]) -> bool:
         """Whether its last block goes on with someone else's tokens."""
@@ -206,10 +219,10 @@ class Scheduler(Generic[Source]):
         for index in range(start // size, len(blocks)):
             blocks[index].claimed = max(blocks[index].claimed, min(size, end - index * size))
 
-    def _preempt_newest(self) -> None:
-        sequence = self.running.pop()
+    def _preempt(self, sequence: Sequence[Source]) -> None:
+        del self.running[bisect.bisect_left(self.running, sequence.rank, key=_RANK)]
         if sequence.gap:
-            bisect.insort(self.waiting, sequence, key=_ORDER)
+            bisect.insort(self.waiting, sequence, key=_RANK)
         self._release(sequence)
         self.preemptions += 1
 
@@ -222,6 +235,13 @@ class Scheduler(Generic[Source]):
         while sequence.blocks:
             self._release_last(sequence)
         sequence.computed = 0
+
+
+def _last_first(turns: list[_Turn[Source]], index: int) -> Iterator[Sequence[Source]]:
+    """The running sequences whose turns come after this one."""
+    for later in range(len(turns) - 1, index, -1):
+        if turns[later].sequence.blocks:
+            yield turns[later].sequence
 
 
 def _is_being_computed(sequence: Sequence[Source], found: int, schedule: Schedule[Source]) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from oddsmith.decoding.continuation import Continuation
 from oddsmith.engine.proposers import Proposer, default_proposers
-from oddsmith.engine.scheduler import Schedule, Scheduler, Work
+from oddsmith.engine.scheduler import Scheduler
+from oddsmith.engine.sequence import Schedule, Work
 
 # Up to about this many rows, a step takes as long as reading the weights does, so guesses ride nearly free.
 _FREE_ROWS = 12

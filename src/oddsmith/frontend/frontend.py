@@ -51,13 +51,21 @@ class Frontend:
         # The system's source has no state for forked workers to share.
         self._seeds = secrets.SystemRandom() if self._args.seed is None else random.Random(self._args.seed % 2**64)
 
+    def new_caller(self) -> int:
+        return next(self._ids)
+
     def admit(
         self,
         asks: Sequence[Ask],
         tokenization_kwargs: Mapping[str, object] | None = None,
         output_kind: RequestOutputKind | None = None,
+        caller: int | None = None,
     ) -> list[Request]:
-        """For requests whose results will be held together. `output_kind` replaces that of their params."""
+        """For requests whose results will be held together. `output_kind` replaces that of their params.
+
+        Each call is a caller of its own to the scheduler, unless it names one.
+        """
+        caller = self.new_caller() if caller is None else caller
         tokenization = check.mapping("tokenization_kwargs", tokenization_kwargs or {})
         settings: dict[tuple[int, bool], _Settings] = {}
         requests, result_bytes = [], 0
@@ -66,7 +74,7 @@ class Frontend:
                 is_chat = isinstance(ask.prompt, ChatPrompt)
                 if (key := (id(ask.params), is_chat)) not in settings:
                     settings[key] = self._settings(ask.params, is_chat, output_kind)
-                requests.append(request := self._request(ask, settings[key], tokenization))
+                requests.append(request := self._request(ask, settings[key], tokenization, caller))
                 self._check_result_size(request.result_bytes)
                 self._check_beams(request)
             result_bytes += request.result_bytes
@@ -114,13 +122,14 @@ class Frontend:
             return dataclasses.replace(report, full_width=vocab_size)
         return dataclasses.replace(report, top=min(count, vocab_size))
 
-    def _request(self, ask: Ask, settings: _Settings, tokenization: Mapping[str, object]) -> Request:
+    def _request(self, ask: Ask, settings: _Settings, tokenization: Mapping[str, object], caller: int) -> Request:
         params = settings.params
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **tokenization}
         text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
         room = self._config.max_model_len - len(ids)
         return Request(
             id=next(self._ids),
+            caller=caller,
             prompt=text,
             prompt_ids=tuple(ids),
             cache_salt=salt,

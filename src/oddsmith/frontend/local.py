@@ -24,14 +24,15 @@ class LocalEngine:
         self.frontend = Frontend(config, tokenizer, compiler)
         runner = load_runner(config)
         self.driver = Driver(lambda: EngineCore(config, runner, compiler))
+        self._bulk_caller = self.frontend.new_caller()
         self._names = map(str, itertools.count())
 
     def stream(self) -> Stream:
         return Stream(self.driver, self.tokenizer.token_bytes)
 
     def admit_final(self, asks: Sequence[Ask], tokenization: Mapping[str, object] | None = None) -> list[Request]:
-        """For a caller that wants each request's last output alone."""
-        return self.frontend.admit(asks, tokenization, RequestOutputKind.FINAL_ONLY)
+        """For bulk work, which wants only each request's last output, and is quickest done in order."""
+        return self.frontend.admit(asks, tokenization, RequestOutputKind.FINAL_ONLY, self._bulk_caller)
 
     def run(
         self, requests: Sequence[Request], at_once: int | None = None
