@@ -11,8 +11,8 @@ constexpr int kTileRows = std::min(8, kAccumulators / 2);
 // A sum takes one product every four cycles. With narrow vectors, a lone row keeps up with memory
 // only by working on several panels at once; with wide ones, a single stream measured faster.
 constexpr int kTilePanels = kLanes < 8 ? 4 : 1;
-// Products are summed in runs, and then the runs are. One long float32 sum put GPT-2's logprobs off
-// by up to 1.7e-3; these keep them near 3e-4, for under 2% of the time.
+// Products are summed in runs, and then the runs are. The rounding errors of one long float32 sum
+// would take GPT-2's logprobs past the promised accuracy. Runs cost under 2% of the time.
 constexpr Index kRun = 64;
 template <class Format, int Rows, int Panels>
 __attribute__((noinline)) void tile(const Matrix& matrix, const Product& product, Index row, Index panel,

@@ -1,9 +1,10 @@
 """Every logprob against Transformers in float64."""
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_exact, first, ids
+from helpers import assert_exact, first, ids, run
 from reference import Oracle
 from tiny_models import PROSE, save_gpt2, save_llama
 
@@ -65,6 +66,20 @@ def test_real_models(name):
         assert reply.prompt == oracle.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )
+
+
+@pytest.mark.real
+def test_a_model_that_float32_itself_cannot_hold_to_the_bound():
+    name = "EleutherAI/pythia-160m"
+    llm, oracle = LLM(name, max_logprobs=-1, device="cpu"), Oracle(name)
+    tokens = llm.get_tokenizer().encode(PROSE)[:200]
+    exact = oracle.logprobs(tokens)[:-1]
+    oracle.model.float()
+    float32_error = np.abs(oracle.logprobs(tokens)[:-1] - exact).max()
+    error = np.abs(run(llm, tokens, max_tokens=0, prompt_logprobs=-1).prompt_logprobs.arrays.full[1:] - exact).max()
+    print(f"largest error: {error:.2g}; Transformers in float32: {float32_error:.2g}")
+    assert float32_error > 1e-3
+    assert error < 2 * float32_error  # Two orders of summation round differently, and so only alike in size.
 
 
 @pytest.mark.real
