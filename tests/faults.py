@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 import time
 
 
@@ -12,6 +13,12 @@ class Faults:
         def processor(output_ids, logits):
             if fault == "slow":
                 time.sleep(0.01)
+            elif fault == "computes" and not output_ids:
+                end = time.monotonic() + 2
+                while time.monotonic() < end:
+                    pass
+            elif len(output_ids) == 3 and fault == "deadlock":
+                threading.Event().wait()
             elif fault == "impure":
                 time.sleep(0.01)
                 logits[2 + (os.getpid() + len(output_ids)) % 300] = float("inf")

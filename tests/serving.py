@@ -40,17 +40,21 @@ def events(lines):
 
 
 class Server:
-    def __init__(self, process, log):
+    def __init__(self, process, log, verify=True):
         self.process, self.log = process, log
 
         def address():
             assert process.poll() is None, log.read_text()
-            return re.search(r"Serving .* at (http://127\.0\.0\.1:(\d+))", log.read_text())
+            return re.search(r"Serving .* at (https?://127\.0\.0\.1:(\d+))", log.read_text())
 
         self.url, port = wait_for(address).groups()
         self.port = int(port)
         self.http = httpx.Client(
-            base_url=self.url, timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+            base_url=self.url,
+            timeout=120,
+            trust_env=False,
+            verify=verify,
+            limits=httpx.Limits(max_keepalive_connections=0),
         )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
@@ -79,27 +83,18 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags):
+def launched(*arguments, **client_options):
+    """Takes what follows `python -m`."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        command = [
-            sys.executable,
-            "-m",
-            "oddsmith",
-            "serve",
-            model,
-            "--port",
-            0,
-            "--logits-processors",
-            "faults:Faults",
-        ]
-        process = subprocess.Popen(
-            list(map(str, [*command, "--served-model-name", "m", *flags])),
-            stdout=output,
-            stderr=output,
-            cwd=Path(__file__).parent,
-        )
+        command = [sys.executable, "-m", *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=Path(__file__).parent)
         try:
-            yield Server(process, log)
+            yield Server(process, log, **client_options)
         finally:
             process.kill()
             process.wait()
+
+
+def serving(model, *flags):
+    usual = ["--port", 0, "--logits-processors", "faults:Faults", "--served-model-name", "m"]
+    return launched("oddsmith", "serve", model, *usual, *flags)

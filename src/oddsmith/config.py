@@ -1,20 +1,23 @@
 """The options of an engine."""
 
-import logging
+import difflib
+import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from oddsmith.base import checks as check
-from oddsmith.base import options
+from oddsmith.base import options, vllm_options
 from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import BOOLEAN, COUNT, NAME_OR_PATH, OBJECT, SIZE, Kind, integer, number, one_of, option
+from oddsmith.base.secret import Secret, as_secret
+from oddsmith.errors import UnknownOptionError
 from oddsmith.sampling_params import LOGPROBS_MODES
 
 NameOrPath = str | os.PathLike[str]
-_log = logging.getLogger("oddsmith")
+_Class = TypeVar("_Class", bound=type)
 
 
 def _float_type(*choices: str) -> Kind:
@@ -33,10 +36,38 @@ def _device(name: str, value: object) -> str:
     return str(value)
 
 
-def _no_effect(plain_type: type, reason: str) -> Any:
-    return option(None, Kind(plain_type, lambda name, value: value), reason, no_effect=True, changes_results=False)
+def _context_length(name: str, value: object) -> int | None:
+    """vLLM's auto and -1 ask for the longest context that fits, as None does."""
+    return None if str(value).lower() in ("auto", "-1") else check.integer(name, value, 1)
 
 
+def _hub_token(name: str, value: object) -> Secret | bool | None:
+    """True asks for the saved token, as None does. False asks for no token."""
+    if value is True or value == "":
+        return None
+    return False if value is False else as_secret(name, value)
+
+
+def _no_effect(plain_type: type) -> Any:
+    return option(None, Kind(plain_type, lambda name, value: value), "", no_effect=True, changes_results=False)
+
+
+def _taking_vllm_options(cls: _Class) -> _Class:
+    """Lets a dataclass take the keywords in vLLM's table, which are checked and then dropped."""
+    initialise = cls.__init__  # type: ignore[misc]
+
+    @functools.wraps(initialise)
+    def initialise_own(self: object, *model: object, **given: object) -> None:
+        check_option_names(cls.__name__, [name for name in given if name != "model"])
+        for name in [name for name in given if name in vllm_options.table()]:
+            vllm_options.accept(name, given.pop(name))
+        initialise(self, *model, **given)
+
+    cls.__init__ = initialise_own  # type: ignore[misc]
+    return cls
+
+
+@_taking_vllm_options
 @dataclass
 class EngineArgs(options.Options):
     """What `LLM` and `LLMEngine` take. None leaves an option at its default."""
@@ -45,6 +76,10 @@ class EngineArgs(options.Options):
     _: KW_ONLY
     revision: str | None = option(None, NAME_OR_PATH, "A branch, tag or commit of the model.")
     tokenizer: NameOrPath | None = option(None, NAME_OR_PATH, "Another model's tokenizer.")
+    tokenizer_revision: str | None = option(None, NAME_OR_PATH, "A branch, tag or commit of the tokenizer.")
+    hf_token: str | bool | Secret | None = option(
+        None, Kind(str, _hub_token), "A Hugging Face token, in place of the saved one.", changes_results=False
+    )
     download_dir: NameOrPath | None = option(None, NAME_OR_PATH, "Where downloads go.", changes_results=False)
     hf_overrides: JsonObject | None = option(None, OBJECT, "Replaces keys of config.json.")
     chat_template: NameOrPath | None = option(None, NAME_OR_PATH, "A Jinja template, or a file that holds one.")
@@ -53,7 +88,9 @@ class EngineArgs(options.Options):
     )
     override_generation_config: JsonObject | None = option(None, OBJECT, "Sampling defaults, merged over those.")
 
-    max_model_len: int | None = option(None, COUNT, "The most tokens of prompt and output together.")
+    max_model_len: int | None = option(
+        None, Kind(int, _context_length), "The most tokens of prompt and output together; auto for all that fit."
+    )
     max_num_seqs: int = option(256, COUNT, "The most sequences in one step.", changes_results=False)
     max_num_batched_tokens: int = option(512, COUNT, "The most tokens in one step.", changes_results=False)
     enable_prefix_caching: bool = option(True, BOOLEAN, "Reuse what earlier prompts computed.", changes_results=False)
@@ -91,22 +128,20 @@ class EngineArgs(options.Options):
     kv_cache_dtype: str = option("auto", _float_type("auto", "float32", "float16"), "float16 halves the cache.")
     enforce_eager: bool = option(False, BOOLEAN, "Capture no CUDA graphs.", changes_results=False)
 
-    swap_space: float | None = _no_effect(float, "a preempted sequence is recomputed")
-    cpu_offload_gb: float | None = _no_effect(float, "the whole model lies on one device")
-    tensor_parallel_size: int | None = _no_effect(int, "the model runs in one process, on num_threads threads")
-    pipeline_parallel_size: int | None = _no_effect(int, "the model runs in one process, on num_threads threads")
-    block_size: int | None = _no_effect(int, "the kernels fix the block size")
-    enable_chunked_prefill: bool | None = _no_effect(bool, "prompts are always cut to the token budget")
-    disable_log_stats: bool | None = _no_effect(bool, "no statistics are logged")
-    tokenizer_mode: str | None = _no_effect(str, "the tokenizer is always the model's tokenizer.json")
+    # vLLM's other options are keywords and no more. These are attributes too, and always None.
+    swap_space: float | None = _no_effect(float)
+    cpu_offload_gb: float | None = _no_effect(float)
+    tensor_parallel_size: int | None = _no_effect(int)
+    pipeline_parallel_size: int | None = _no_effect(int)
+    block_size: int | None = _no_effect(int)
+    enable_chunked_prefill: bool | None = _no_effect(bool)
+    disable_log_stats: bool | None = _no_effect(bool)
+    tokenizer_mode: str | None = _no_effect(str)
 
     def __post_init__(self) -> None:
         self.model = str(NAME_OR_PATH.checked("model", self.model))
         for name, declaration in options.declared(EngineArgs).items():
-            given = getattr(self, name) is not None
-            if given and declaration.no_effect:
-                _log.warning("%s has no effect: %s.", name, declaration.help)
-            if declaration.no_effect or not given:  # So a copy does not warn again.
+            if getattr(self, name) is None:
                 setattr(self, name, declaration.default)
         options.check_values(self)
 
@@ -114,7 +149,11 @@ class EngineArgs(options.Options):
 AsyncEngineArgs = EngineArgs
 
 
-def check_option_names(where: str, given: JsonObject) -> None:
-    """For options that arrive in a dict, where a bare TypeError would not say which there are."""
+def check_option_names(where: str, given: Iterable[str]) -> None:
+    """`where` is what the caller knows the options as."""
+    own = options.declared(EngineArgs)
     for name in given:
-        check.one_of(where, name, options.declared(EngineArgs))
+        if name not in own and name not in vllm_options.table():
+            similar = difflib.get_close_matches(str(name), own, n=1)
+            advice = f"Did you mean {similar[0]}?" if similar else "docs/engine.md lists the options."
+            raise UnknownOptionError(f"{where}: there is no engine option {check.shown(name)}. {advice}", where)

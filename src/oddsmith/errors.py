@@ -13,6 +13,10 @@ class InvalidRequestError(OddsmithError, ValueError):
         self.param = param
 
 
+class UnknownOptionError(InvalidRequestError, TypeError):
+    """A keyword is no option of Oddsmith's or vLLM's. Python raises a `TypeError` for that, so it is one too."""
+
+
 class ModelLoadError(OddsmithError, ValueError):
     """A model could not be found, read, understood or fitted into memory."""
 

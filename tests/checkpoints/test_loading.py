@@ -115,8 +115,8 @@ def test_bad_options(tiny, options, message):
 
 def test_options_of_vllm_are_logged_and_unknown_ones_refused(tiny, caplog):
     with caplog.at_level(logging.WARNING, "oddsmith"):
-        LLM(tiny, enforce_eager=True, gpu_memory_utilization=0.9, dtype="bfloat16")
-    assert sorted(line.split()[0] for line in caplog.messages) == ["dtype", "enforce_eager", "gpu_memory_utilization"]
+        LLM(tiny, swap_space=4, gpu_memory_utilization=0.9, dtype="bfloat16")
+    assert sorted(line.split()[0] for line in caplog.messages) == ["dtype", "gpu_memory_utilization", "swap_space"]
     with pytest.raises(TypeError, match="max_model_length"):
         LLM(tiny, max_model_length=5)
 

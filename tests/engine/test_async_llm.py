@@ -1,13 +1,19 @@
 import asyncio
 import shutil
+import subprocess
+import sys
 import threading
+import time
+from pathlib import Path
 
+import psutil
 import pytest
 from faults import Faults
 from helpers import assert_joins_to, essence, ids, run
 from serving import wait_for
 
 from oddsmith import AsyncEngineArgs, AsyncLLM, EngineDeadError, InvalidRequestError, RequestOutputKind, SamplingParams
+from oddsmith.engine import watchdog
 
 SLOW = {"extra_args": {"fault": "slow"}, "ignore_eos": True}
 
@@ -103,6 +109,52 @@ def test_a_request_that_keeps_crashing_the_engine_fails_alone(engine, llm):
     assert "crashed the engine" in culprit[-1].error
     for seed, outputs in enumerate([one, two]):
         assert essence(outputs[-1]) == essence(run(llm, "The", seed=seed, max_tokens=40, ignore_eos=True))
+
+
+def test_a_hang_is_told_from_slow_work(engine, llm, monkeypatch):
+    monkeypatch.setattr(watchdog, "_CHECK_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "_CHECKS_WHILE_STALLED", 8)
+    supervisor = engine._engine.supervisor
+    before = supervisor.restarts
+    time.sleep(2)  # Idle; then one long step; then many steps that only sleep.
+    assert asyncio.run(collect(engine, "The", extra_args={"fault": "computes"}))[-1].error is None
+    assert asyncio.run(collect(engine, "The", max_tokens=150, **SLOW))[-1].error is None
+    assert supervisor.restarts == before
+
+    async def main():
+        hanging = collect(engine, "The", ignore_eos=True, extra_args={"fault": "deadlock"})
+        return await asyncio.gather(hanging, collect(engine, "The", seed=0, max_tokens=40, **SLOW))
+
+    culprit, bystander = asyncio.run(main())
+    assert "made it hang" in culprit[-1].error
+    assert essence(bystander[-1]) == essence(run(llm, "The", seed=0, max_tokens=40, ignore_eos=True))
+
+
+def test_a_suspended_machine_is_no_hang(tiny):
+    script = f"""
+import asyncio, oddsmith
+from oddsmith.engine import watchdog
+watchdog._CHECK_SECONDS, watchdog._CHECKS_WHILE_STALLED = 0.1, 8
+engine = oddsmith.AsyncLLM({str(tiny)!r}, logits_processors=["faults:Faults"])
+
+async def main():
+    async for output in engine.generate("The", oddsmith.SamplingParams(max_tokens=100, **{SLOW})):
+        print(flush=True)
+
+asyncio.run(main())
+print(engine._engine.supervisor.restarts)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[1], **pipes) as parent:
+        parent.stdout.readline()
+        (child,) = parent.children()
+        parent.suspend()
+        child.suspend()
+        time.sleep(2)
+        child.resume()
+        parent.resume()
+        output, errors = parent.communicate()
+    assert (output.split(), errors) == (["0"], "")
 
 
 def test_an_engine_that_cannot_restart_says_so_and_recovers(tiny, tmp_path):

@@ -69,6 +69,8 @@ def guarded(tiny):
         {"vllm_xargs": {"dry_multiplier": -1}},
         {"logits_processors": ["os.system"]},
         {"suffix": "end"},
+        {"thinking_token_budget": 0},
+        {"web_search_options": {}},
     ],
     ids=lambda fields: ascii(fields)[:40],
 )
@@ -112,6 +114,11 @@ def test_invalid_requests_on_one_route(server, route, fields):
 )
 def test_bodies_that_are_not_requests(server, body):
     assert responses.ErrorResponse(**server.http.post(COMPLETIONS, content=body, headers=JSON).json()).error.code == 400
+
+
+def test_unsupported_fields_that_ask_for_nothing(server):
+    nothing = {"thinking_token_budget": -1, "suffix": "", "store": False, "functions": [], "web_search_options": None}
+    assert server.post(CHAT, max_tokens=1, routed_experts_prompt_start=0, stream_interval=1, **nothing)["choices"]
 
 
 def test_other_errors_have_the_same_shape(server):
@@ -176,6 +183,44 @@ def test_a_client_that_stops_reading_is_dropped(tiny):
             assert server.post(COMPLETIONS)["choices"]
 
 
+def is_dropped(client, drip=b""):
+    """Within 10 seconds, however much it goes on sending."""
+    client.settimeout(0.2)
+    for _ in range(50):
+        try:
+            client.sendall(drip)
+            if not client.recv(1 << 16):
+                return True
+        except TimeoutError:
+            pass
+        except ConnectionError:
+            return True
+    return False
+
+
+def test_a_client_that_never_finishes_its_headers_is_dropped(guarded):
+    whole = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
+    refused = b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 999\r\n\r\n"
+
+    def dropped(start, drip):
+        with socket.create_connection(("127.0.0.1", guarded.port)) as client:
+            client.sendall(start)
+            return is_dropped(client, drip)
+
+    clients = [(b"", b""), (whole[:-4], b"a"), (whole + whole[:-4], b"a"), (whole, b"\r\n"), (refused, b"a")]
+    with ThreadPoolExecutor(len(clients)) as pool:
+        results = pool.map(dropped, *zip(*clients, strict=True))
+        # The timeout is one second, and does not apply to a response that takes longer.
+        assert guarded.post(COMPLETIONS, max_tokens=200, **SLOW)["usage"]["completion_tokens"] == 200
+        assert list(results) == [True] * len(clients)
+
+
+def test_endless_headers_are_dropped(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nHost: ")
+        assert is_dropped(client, b"a" * 100_000)
+
+
 def test_the_api_key_guards_all_but_health(guarded):
     paths = guarded.http.get("/openapi.json").json()["paths"]
     for key in ("", "Bearer secre", "Basic secret", "Bearer é".encode()):
@@ -224,6 +269,21 @@ def test_kill_9_of_the_engine(tiny, llm):
         assert server.post(COMPLETIONS)["choices"]
 
 
+def test_a_stopped_engine_is_replaced(tiny, llm):
+    with serving(tiny) as server, server.stream(seed=0, max_tokens=60, **SLOW) as response:
+        lines, engine = response.iter_lines(), server.engine()
+        start = [next(lines) for _ in range(10)]
+        engine.suspend()
+        try:
+            wait_for(lambda: server.http.get("/health").status_code == 503, 10)
+            text = "".join(chunk["choices"][0]["text"] for chunk in events([*start, *lines]))
+        finally:
+            if engine.is_running():
+                engine.kill()
+        assert text == first(llm, "The cat", seed=0, max_tokens=60, ignore_eos=True).text
+        assert (server.http.get("/health").status_code, server.metric("engine_restarts_total")) == (200, 1)
+
+
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_child_is_left_behind(tiny, ending):
     with serving(tiny) as server, server.stream(max_tokens=50, **SLOW) as response:
@@ -234,6 +294,7 @@ def test_no_child_is_left_behind(tiny, ending):
             assert server.process.wait(30) == 0
         wait_for(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE, 10)
         assert "Traceback" not in server.log.read_text()
+        assert "nanobind" not in server.log.read_text()
 
 
 def test_a_port_in_use(server, tiny):

@@ -60,7 +60,7 @@ class Option:
     over_http: bool = True
     """For a sampling field: whether request bodies have it under this name."""
     no_effect: bool = False
-    """It is vLLM's, and is taken only so that scripts written for vLLM run. `help` then says why."""
+    """It is vLLM's, and is taken only so that scripts written for vLLM run. vllm_options.toml says why."""
     takes_none: bool = False
 
 

@@ -32,6 +32,11 @@ class Checkpoint:
             template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
         return Tokenizer(files.required("tokenizer.json"), config, template)
 
+    def tokenizer_class(self) -> str:
+        """The class of Transformers' that reads these files."""
+        named = self.tokenizer_files.json("tokenizer_config.json").get("tokenizer_class")
+        return str(named or "PreTrainedTokenizerFast")
+
     def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
         """The tokenizer's own comes first."""
         configured = self.files.json("generation_config.json").get("eos_token_id", self.config.get("eos_token_id"))
@@ -55,7 +60,10 @@ class Checkpoint:
 
 
 def open_checkpoint(args: EngineArgs) -> Checkpoint:
-    files = find_model(str(args.model), args.revision, args.download_dir)
+    files = find_model(str(args.model), args.revision, args.download_dir, args.hf_token)
     config = {**read_json(files.required("config.json")), **(args.hf_overrides or {})}
-    tokenizer_files = find_model(str(args.tokenizer), None, args.download_dir) if args.tokenizer else files
+    tokenizer_files = files
+    if args.tokenizer or args.tokenizer_revision:
+        name = str(args.tokenizer or args.model)
+        tokenizer_files = find_model(name, args.tokenizer_revision, args.download_dir, args.hf_token)
     return Checkpoint(files, config, tokenizer_files)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject
+from oddsmith.base.secret import Secret
 from oddsmith.errors import ModelLoadError, first_line
 
 _SINGLE_FILE = "model.safetensors"
@@ -49,6 +50,12 @@ class ModelFiles:
     commit: str | None = None
     """None unless it is from the Hub."""
     download_dir: str | None = None
+    hf_token: object = None
+
+    @property
+    def token(self) -> str | bool | None:
+        """As the Hub's client takes it."""
+        return _revealed(self.hf_token)
 
     def fingerprint(self) -> str:
         """Changes if the model does. A folder's weights go by size and time, since reading them is slow."""
@@ -85,10 +92,13 @@ class ModelFiles:
         from huggingface_hub import hf_hub_download
 
         with _fetching(f"{name} of {self.name!r} (only safetensors weights are read)"):
-            return Path(hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.download_dir))
+            file = hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.download_dir, token=self.token)
+        return Path(file)
 
 
-def find_model(name: str, revision: str | None = None, download_dir: object = None) -> ModelFiles:
+def find_model(
+    name: str, revision: str | None = None, download_dir: object = None, hf_token: object = None
+) -> ModelFiles:
     """Takes a folder or a Hugging Face id."""
     folder = Path(name).expanduser()
     if _is_folder(folder):
@@ -98,11 +108,17 @@ def find_model(name: str, revision: str | None = None, download_dir: object = No
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ModelLoadError(f"{name!r} is not a folder. Give the folder that holds config.json, or a Hugging Face id.")
     cache = str(download_dir) if download_dir else None
-    folder = _fetch_small_files(name, revision, cache)
-    return ModelFiles(name, folder, folder.name, cache)
+    folder = _fetch_small_files(name, revision, cache, _revealed(hf_token))
+    return ModelFiles(name, folder, folder.name, cache, hf_token)
 
 
-def _fetch_small_files(name: str, revision: str | None, cache: str | None) -> Path:
+def _revealed(hf_token: object) -> str | bool | None:
+    if isinstance(hf_token, Secret):
+        return hf_token.revealed
+    return False if hf_token is False else None
+
+
+def _fetch_small_files(name: str, revision: str | None, cache: str | None, token: str | bool | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -113,7 +129,9 @@ def _fetch_small_files(name: str, revision: str | None, cache: str | None) -> Pa
     at_revision = f" at revision {revision!r}" if revision else ""
     with _fetching(f"the model {name!r}{at_revision}"):
         return Path(
-            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, tqdm_class=NoBar)
+            snapshot_download(
+                name, revision=revision, cache_dir=cache, token=token, allow_patterns=_SMALL_FILES, tqdm_class=NoBar
+            )
         )
 
 
@@ -131,10 +149,19 @@ def _is_file_name(name: object) -> bool:
 @contextmanager
 def _fetching(what: str) -> Iterator[None]:
     """Turns whatever the Hub's client raises into one line."""
+    from huggingface_hub.errors import GatedRepoError
+
     try:
         yield
+    except GatedRepoError as error:
+        # The Hub knows whether a token is missing, or a request for access is still to be made or granted.
+        advice = " ".join((error.server_message or str(error)).split())
+        raise ModelLoadError(
+            f"Could not fetch {what}: the model is gated. Ask for access on its page, then run `hf auth login` "
+            f"or set hf_token. Hugging Face says: {advice}"
+        ) from error
     except Exception as error:
         raise ModelLoadError(
             f"Could not fetch {what} from Hugging Face. Check the name and the connection, run "
-            f"`hf auth login` if the model is gated, or give a folder. ({first_line(error.__cause__ or error, 160)})"
+            f"`hf auth login` if the model is private, or give a folder. ({first_line(error.__cause__ or error, 160)})"
         ) from error

@@ -3,10 +3,12 @@
 import functools
 import inspect
 import json
+import re
 import sys
 import types
 import typing
 from collections.abc import Callable, Container
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -72,6 +74,17 @@ def parse_json(name: str, text: str) -> Any:
         raise InvalidRequestError(f"{spelled(name)} must be JSON: {first_line(error)}.", name) from None
 
 
+def _parse_integer(text: str) -> int | str:
+    """As in vLLM, 4k is 4000 and 4K is 4096. "auto" is left for the option to take or refuse."""
+    if text.lower() == "auto":
+        return text
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", text, re.IGNORECASE)):
+        return int(text)
+    number, unit = size.groups()
+    base = 1024 if unit.isupper() else 1000
+    return int(Fraction(number) * base ** ("kmgt".index(unit.lower()) + 1))
+
+
 def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
     kind, text = flag.kind, flag.help
     if flag.is_json:
@@ -79,6 +92,8 @@ def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
     elif typing.get_origin(kind) is list:
         text = f"{text} Repeatable."
     option = typer.Option(help=text, rich_help_panel=panel, show_default=False, hidden=flag.hidden)
+    if kind is int:
+        kind, option.parser, option.metavar = str, _parse_integer, "INTEGER"
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -1,19 +1,19 @@
 import os
 
+from oddsmith.base import vllm_options
 from oddsmith.base.json_data import JsonObject
 from oddsmith.cli import options
 from oddsmith.cli.options import Flag
 from oddsmith.cli.terminal import print_note
 from oddsmith.config import EngineArgs
-from oddsmith.errors import InvalidRequestError
 from oddsmith.server.settings import Settings
 
-# What vLLM needs a flag to turn on.
-_ALWAYS = {
-    "tool_call_parser": Flag(str, "Always hermes."),
-    "enable_auto_tool_choice": Flag(bool, "Always on."),
-    "enable_prompt_tokens_details": Flag(bool, "Always on."),
-    "enable_tokenizer_info_endpoint": Flag(bool, "Always on."),
+# What vLLM needs a flag to turn on. The table of vLLM's options says which values these take.
+_ALWAYS_ON = {
+    "tool_call_parser": Flag(str, "", hidden=True),
+    "enable_auto_tool_choice": Flag(bool, "", hidden=True),
+    "enable_prompt_tokens_details": Flag(bool, "", hidden=True),
+    "enable_tokenizer_info_endpoint": Flag(bool, "", hidden=True),
 }
 
 
@@ -24,14 +24,13 @@ def _origins(given: list[str]) -> list[str]:
     return origins
 
 
-@options.with_flags(server=options.flags_of(Settings), engine=options.ENGINE, compatibility=_ALWAYS)
+@options.with_flags(server=options.flags_of(Settings), engine=options.ENGINE, compatibility=_ALWAYS_ON)
 def serve(model: options.Model, *, server: JsonObject, engine: JsonObject, compatibility: JsonObject) -> None:
-    """Serve a model over OpenAI's HTTP interface."""
+    """Serve a model over OpenAI's HTTP interface. Takes vLLM's launch lines, and its --config FILE.yaml."""
     from oddsmith.server import run
 
     for name, value in compatibility.items():
-        if value not in (True, "hermes"):
-            raise InvalidRequestError(f"{options.spelled(name)} cannot be changed. {_ALWAYS[name].help}", name)
+        vllm_options.accept(name, value, options.spelled(name))
     server["allowed_origins"] = _origins(server.get("allowed_origins", []))
     if key := os.environ.get("ODDSMITH_API_KEY") or os.environ.get("VLLM_API_KEY"):
         server.setdefault("api_key", [key])

@@ -6,6 +6,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 from oddsmith.decoding.request import Request
 from oddsmith.engine.deltas import Delta
 from oddsmith.engine.messages import Abort, Refuse, Submit, Update
+from oddsmith.engine.watchdog import Watchdog
 from oddsmith.errors import EngineDeadError, InvalidRequestError
 from oddsmith.outputs import EngineStats
 from oddsmith.sampling_params import SamplingParams
@@ -24,7 +26,7 @@ def _is_slow_to_compile(params: SamplingParams) -> bool:
 
 
 class Child:
-    def __init__(self, pickled_config: bytes, idle: EngineStats) -> None:
+    def __init__(self, pickled_config: bytes, idle: EngineStats, has_requests: Callable[[], bool]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "oddsmith.engine.process", str(theirs.fileno())]
@@ -32,10 +34,15 @@ class Child:
             self.process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
             )
+        self._watchdog = Watchdog(self.process, has_requests)
         self._connection = Connection(ours.detach())
         self._sender = ThreadPoolExecutor(1)  # So that a full socket blocks no caller.
         self._update = Update([], idle)
         self._send((sys.path, os.getpid(), pickled_config))
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.poll() is None and not self._watchdog.is_stopped()
 
     def wait_until_ready(self) -> None:
         try:
@@ -51,6 +58,7 @@ class Child:
             self._update = self._connection.recv()
         except (EOFError, OSError):
             return False
+        self._watchdog.note_step()
         return True
 
     def submit(self, requests: list[Request]) -> None:
@@ -74,6 +82,7 @@ class Child:
         return self._update.stats
 
     def close(self) -> None:
+        self._watchdog.close()
         self.process.kill()
         self.process.wait()
         self._sender.shutdown(cancel_futures=True)

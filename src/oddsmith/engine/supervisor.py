@@ -39,7 +39,8 @@ class Supervisor:
         self._crashes = Counter[int]()
         self._dead: EngineDeadError | None = None
         self._closed = threading.Event()
-        self._child = Child(self._pickled_config, self._idle)
+        self._ready = False
+        self._child = self._new_child()
         self._driver = Driver(lambda: self._child)
         try:
             self._child.wait_until_ready()
@@ -52,7 +53,7 @@ class Supervisor:
 
     @property
     def healthy(self) -> bool:
-        return self._ready and self._child.process.poll() is None
+        return self._ready and self._child.is_running
 
     @property
     def stats(self) -> EngineStats:
@@ -85,6 +86,9 @@ class Supervisor:
         if self._thread is not threading.current_thread():
             self._thread.join(10)
 
+    def _new_child(self) -> Child:
+        return Child(self._pickled_config, self._idle, has_requests=lambda: self._ready and bool(self._driver.open))
+
     def _is_suspect(self, request_id: int) -> bool:
         return self._crashes[request_id] >= _CRASHES_TO_SUSPECT
 
@@ -115,7 +119,8 @@ class Supervisor:
             interrupted = dict(self._driver.open)
             self._driver.abort(interrupted.values())
             for request_id in [request_id for request_id in interrupted if self._is_suspect(request_id)]:
-                interrupted.pop(request_id).end("error", "The request crashed the engine, even when it ran alone.")
+                message = "The request crashed the engine or made it hang, even when it ran alone."
+                interrupted.pop(request_id).end("error", message)
             self._waiting = interrupted | self._waiting
             self._crashes.update(interrupted.keys())
             self._crashes = Counter({request_id: self._crashes[request_id] for request_id in self._waiting})
@@ -130,7 +135,7 @@ class Supervisor:
                 with self.lock:
                     if self._closed.is_set():
                         break
-                    self._child = Child(self._pickled_config, self._idle)
+                    self._child = self._new_child()
                 self._child.wait_until_ready()
             except (OddsmithError, OSError) as error:
                 self._child.close()

@@ -7,6 +7,7 @@ from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt
+from oddsmith.text.length import far_exceeds
 from oddsmith.text.tokenizer import Tokenizer
 
 
@@ -63,17 +64,22 @@ class PromptReader:
         return TokenizedPrompt(text, ids, salt)
 
     def _encode(self, text: str, add_special_tokens: bool, room: int | None) -> list[int]:
-        # Tokenizing takes time, and a text can be too long for any tokens to fit it in.
-        if room is not None and len(text) > 8 * room and len(text) > self._tokenizer.longest_token * room:
+        if room is not None and far_exceeds(self._tokenizer, text, room):
             raise self._too_long(f"{len(text)} characters", room)
         return self._tokenizer.encode(text, add_special_tokens)
 
     def _too_long(self, size: str, room: int) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"The prompt has {size}, and max_model_len={self._max_model_len} leaves room for {room} tokens. "
-            "Shorten it, or set truncate_prompt_tokens.",
-            "prompt",
-        )
+        return too_long(size, self._max_model_len, room, "prompt")
+
+
+def too_long(size: str, max_model_len: int, room: int, param: str) -> InvalidRequestError:
+    """The first sentence has OpenAI's wording and code, by which litellm and LangChain know an overflow."""
+    return InvalidRequestError(
+        f"This model's maximum context length is {max_model_len} tokens (context_length_exceeded). "
+        f"The prompt has {size}, and max_model_len={max_model_len} leaves room for {room} tokens. "
+        "Shorten it, or set truncate_prompt_tokens.",
+        param,
+    )
 
 
 def _tokens_to_keep(truncation: object, room: int) -> int | None:

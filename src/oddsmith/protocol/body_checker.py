@@ -16,16 +16,19 @@ class BodyChecker:
         self._names = names
         self._logged: set[str] = set()
 
+    def check_model(self, name: str) -> None:
+        if name not in self._names:
+            raise UnknownModelError(
+                f"The model {shown(name)} is not served. Use {self._names[0]!r}, or set --served-model-name.", "model"
+            )
+
     def check(self, body: ModelRequest) -> list[str]:
         """Gives the names of unknown fields, made safe for a header and a log."""
-        if body.model and body.model not in self._names:
-            raise UnknownModelError(
-                f"The model {shown(body.model)} is not served. Use {self._names[0]!r}, or set --served-model-name.",
-                "model",
-            )
+        if body.model:
+            self.check_model(body.model)
         unknown = unknown_fields(body)
-        for name in sorted(UNSUPPORTED & unknown.keys()):
-            if unknown.pop(name) not in (None, False, "", [], {}):
+        for name in sorted(UNSUPPORTED.keys() & unknown.keys()):
+            if unknown.pop(name) not in (None, *UNSUPPORTED[name]):
                 raise InvalidRequestError(f"Oddsmith does not support {name}. Leave it out.", name)
         names = [quote(name[:40], safe="") or "%00" for name in list(unknown)[:16]]
         for name in names:

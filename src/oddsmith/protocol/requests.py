@@ -148,14 +148,21 @@ class DetokenizeRequest(ModelRequest):
     tokens: Many[int]
 
 
-# Fields of OpenAI's or vLLM's that would change the result, and that Oddsmith cannot honour.
-UNSUPPORTED = frozenset(
-    """audio ec_transfer_params function_call functions kv_transfer_params logits_processors media_io_kwargs
-    mm_payload mm_processor_kwargs prediction prompt_embeds prompt_logprob_token_ids reasoning_effort
-    repetition_detection return_mm_kwargs return_prompt_text return_token_offsets return_weight_versions
-    routed_experts_prompt_start store stream_interval structural_tag suffix thinking_token_budget
-    trace_decode_token_ids watermarking web_search_options""".split()  # noqa: SIM905
-)
+# Fields of OpenAI's or vLLM's that Oddsmith cannot honour, each with the values besides null that ask for nothing.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(
+        """audio ec_transfer_params functions kv_transfer_params logits_processors media_io_kwargs mm_payload
+        mm_processor_kwargs prediction prompt_embeds prompt_logprob_token_ids repetition_detection return_mm_kwargs
+        return_prompt_text return_token_offsets return_weight_versions routed_experts_prompt_start store structural_tag
+        suffix trace_decode_token_ids watermarking""".split(),  # noqa: SIM905
+        (False, "", [], {}),
+    ),
+    "function_call": ("", {}, "none"),
+    "reasoning_effort": ("",),
+    "stream_interval": (0, 1),
+    "thinking_token_budget": (-1,),  # 0 forbids thinking.
+    "web_search_options": (),  # {} turns the search on.
+}
 
 
 def unknown_fields(body: Body, path: str = "") -> JsonObject:

@@ -1,5 +1,6 @@
 """Response bodies, for the OpenAPI document. The server writes plain dicts, and the tests hold them to these."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -173,10 +174,11 @@ class Detokenized(_Closed):
 
 
 class TokenizerInfo(_Closed):
+    tokenizer_class: str
     bos_token: str | None
     eos_token: str | None
     pad_token: str | None
-    chat_template: str | dict[str, str] | None
+    chat_template: str | Mapping[str, str] | None
 
 
 class Version(_Closed):

@@ -15,7 +15,7 @@ OPEN_PATHS = ("/health", "/version", "/openapi.json", *pages.FILES)
 class AccessMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
-        self._keys = [key.encode() for key in settings.api_key]
+        self._keys = [key.revealed.encode() for key in settings.api_key]
         self._open = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,7 +40,7 @@ class AccessMiddleware:
         return None
 
     def _authorised(self, scope: Scope) -> bool:
-        if not self._keys or scope["path"] in OPEN_PATHS:
+        if not self._keys or scope["path"].removeprefix(self._settings.root_path) in OPEN_PATHS:
             return True
         scheme, _, given = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
         return scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key) for key in self._keys)

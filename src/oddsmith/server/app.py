@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Annotated
 
 import orjson
@@ -38,6 +39,7 @@ class _Routes:
         self._service, self._tokenizer, self._config = service, service.tokenizer, service.engine.config
         self._started = int(time.time())
         self._body_checker = BodyChecker(service.names)
+        self._tokenizer_class = self._config.model.checkpoint.tokenizer_class()
 
     def _checked(self, body: requests.ModelRequest) -> dict[str, str]:
         """Returns the header that names unknown fields."""
@@ -46,16 +48,23 @@ class _Routes:
 
     def _deliver(self, body: requests.ModelRequest, parts: AsyncGenerator[bytes, None]) -> Response:
         streams = isinstance(body, requests.GenerationRequest) and bool(body.stream)
-        return LazyResponse(parts, streams, self._checked(body), self._service.settings.client_timeout)
+        return LazyResponse(parts, streams, self._checked(body))
 
     async def completions(self, body: requests.CompletionRequest, request_id: RequestId = None) -> Response:
         return self._deliver(body, self._service.generate(body, request_id))
 
     async def chat_completions(self, body: requests.ChatRequest, request_id: RequestId = None) -> Response:
+        self._service.add_template_defaults(body)
         return self._deliver(body, self._service.generate(body, request_id))
 
     async def loglikelihood(self, body: requests.LoglikelihoodRequest, request_id: RequestId = None) -> Response:
-        return self._deliver(body, self._service.loglikelihood(body, request_id))
+        async def scores() -> AsyncGenerator[bytes, None]:
+            await self._service.off_the_loop(lambda: self._service.limits.check_pairs(body.requests))
+            async with aclosing(self._service.loglikelihood(body, request_id)) as parts:
+                async for part in parts:
+                    yield part
+
+        return self._deliver(body, scores())
 
     async def _computed(self, work: Callable[[], object]) -> AsyncGenerator[bytes, None]:
         yield await self._service.off_the_loop(lambda: orjson.dumps(work()))
@@ -65,10 +74,11 @@ class _Routes:
             if (body.prompt is None) == (body.messages is None):
                 raise InvalidRequestError("Set either prompt or messages.", "prompt")
             if body.prompt is not None:
-                tokens = self._tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+                tokens = self._service.limits.encode(body.prompt, body.add_special_tokens is not False, "prompt")
             else:
+                self._service.add_template_defaults(body)
                 chat = self._service.translator.render(body, body.messages or [])
-                tokens = self._tokenizer.encode(chat.text, body.add_special_tokens is True)
+                tokens = self._service.limits.encode(chat.text, body.add_special_tokens is True, "messages")
             pieces = self._tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
             return {
                 "count": len(tokens),
@@ -81,6 +91,7 @@ class _Routes:
 
     async def detokenize(self, body: requests.DetokenizeRequest) -> Response:
         def work() -> object:
+            self._service.limits.check_tokens(body.tokens, "tokens")
             tokens = check.token_ids("tokens", body.tokens, self._config.vocab_size)
             return {"prompt": self._tokenizer.decode(tokens)}
 
@@ -88,20 +99,27 @@ class _Routes:
 
     async def tokenizer_info(self) -> responses.TokenizerInfo:
         return responses.TokenizerInfo(
-            **{name: getattr(self._tokenizer, name) for name in responses.TokenizerInfo.model_fields}
+            tokenizer_class=self._tokenizer_class,
+            bos_token=self._tokenizer.bos_token,
+            eos_token=self._tokenizer.eos_token,
+            pad_token=self._tokenizer.pad_token,
+            chat_template=self._tokenizer.chat_template,
         )
 
     async def models(self) -> responses.ModelList:
-        card: JsonObject = {
-            "object": "model",
-            "created": self._started,
-            "owned_by": "oddsmith",
-            "parent": None,
-            "permission": [],
-        }
-        card |= {"root": self._config.model_name, "max_model_len": self._config.max_model_len}
-        return responses.ModelList(
-            object="list", data=[responses.ModelCard(id=name, **card) for name in self._service.names]
+        return responses.ModelList(object="list", data=[await self.model(name) for name in self._service.names])
+
+    async def model(self, model: str) -> responses.ModelCard:
+        self._body_checker.check_model(model)
+        return responses.ModelCard(
+            id=model,
+            object="model",
+            created=self._started,
+            owned_by="oddsmith",
+            root=self._config.model_name,
+            parent=None,
+            max_model_len=self._config.max_model_len,
+            permission=[],
         )
 
     async def health(self) -> Response:
@@ -118,7 +136,14 @@ class _Routes:
 def build_app(service: Service) -> FastAPI:
     settings, routes = service.settings, _Routes(service)
     # The usual documentation pages load their scripts from another site.
-    app = FastAPI(title="Oddsmith", version=oddsmith.__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
+    app = FastAPI(
+        title="Oddsmith",
+        version=oddsmith.__version__,
+        docs_url=None,
+        redoc_url=None,
+        responses=_ERRORS,
+        root_path=settings.root_path,
+    )
     app.state.settings = settings
     app.get("/health", response_class=Response)(routes.health)
     app.get("/version")(routes.version)
@@ -137,6 +162,7 @@ def build_app(service: Service) -> FastAPI:
     guarded.post("/detokenize", response_model=responses.Detokenized)(routes.detokenize)
     guarded.get("/tokenizer_info")(routes.tokenizer_info)
     guarded.get("/v1/models")(routes.models)
+    guarded.get("/v1/models/{model:path}")(routes.model)
     guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})(routes.metrics)
     app.include_router(guarded)
 

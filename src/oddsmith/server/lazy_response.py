@@ -1,4 +1,4 @@
-"""Sends responses, and stops the work for a client that has hung up or has stopped reading."""
+"""Sends responses, and stops the work for a client that has hung up or has been dropped."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine, Mapping
@@ -19,13 +19,11 @@ class LazyResponse(Response):
     Nothing is sent before the first part, so an error up to then still has its own status.
     """
 
-    def __init__(
-        self, parts: AsyncGenerator[bytes, None], streams: bool, headers: Mapping[str, str], timeout: int
-    ) -> None:
+    def __init__(self, parts: AsyncGenerator[bytes, None], streams: bool, headers: Mapping[str, str]) -> None:
         self.media_type = "text/event-stream" if streams else "application/json"
         self.status_code, self.background = 200, None
         self.init_headers({**headers, **({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"} if streams else {})})
-        self._parts, self._streams, self._timeout = parts, streams, timeout
+        self._parts, self._streams = parts, streams
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
@@ -45,16 +43,8 @@ class LazyResponse(Response):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             while part is not None:
                 for start in range(0, len(part), _PIECE_BYTES):
-                    message = {
-                        "type": "http.response.body",
-                        "body": part[start : start + _PIECE_BYTES],
-                        "more_body": True,
-                    }
-                    try:
-                        async with asyncio.timeout(self._timeout):
-                            await send(message)
-                    except TimeoutError:
-                        return None
+                    piece = part[start : start + _PIECE_BYTES]
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
                 part = await anext(parts, None)
         await send({"type": "http.response.body", "body": b""})
 

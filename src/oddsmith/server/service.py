@@ -19,12 +19,13 @@ from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol.replies import Reply, envelope, reply_to, usage
-from oddsmith.protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
+from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, LoglikelihoodRequest
 from oddsmith.protocol.translate import Translator, in_the_words_of
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.server.errors import busy, error_body
 from oddsmith.server.metrics import Meter, Metrics
 from oddsmith.server.settings import Settings
+from oddsmith.server.token_limits import TokenLimits
 
 _Result = TypeVar("_Result")
 _JSON_BYTES_PER_LOGPROB = 160  # Its text, twice over while the body is put together.
@@ -52,10 +53,18 @@ class Service:
         self.engine, self.settings, self.tokenizer = engine, settings, engine.tokenizer
         self.names = list(settings.served_model_name) or [engine.config.model_name]
         self.translator = Translator(engine.config, engine.tokenizer, settings.trust_request_chat_template)
+        self.limits = TokenLimits(engine.tokenizer, engine.config.max_model_len, settings.max_tokenize_tokens)
         self.metrics = Metrics(engine.supervisor, self.names[0])
         self._open_bytes = 0
         # Apart from the threads that write responses, which slow admissions must not use up.
         self._admitters = ThreadPoolExecutor(8, "oddsmith-admit")
+        if settings.default_chat_template_kwargs:  # What would fail every chat fails now.
+            defaults = Conversation(chat_template_kwargs=settings.default_chat_template_kwargs)
+            self.translator.render(defaults, [{"role": "user", "content": "Hello"}])
+
+    def add_template_defaults(self, body: Conversation) -> None:
+        if defaults := self.settings.default_chat_template_kwargs:
+            body.chat_template_kwargs = defaults | (body.chat_template_kwargs or {})
 
     async def off_the_loop(self, work: Callable[[], _Result]) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._admitters, work)
@@ -77,6 +86,8 @@ class Service:
             translated = self.translator.translate(body)
             params = translated.params
             self._check_fan_out(len(translated.prompts) * (params.best_of or params.n), _fan_out_field(params))
+            if params.truncate_prompt_tokens is not None:
+                self.limits.check_truncated(translated.prompts)
             requests = self.engine.admit(translated.asks, translated.tokenization)
             entries = self._checked_json_logprobs(body, requests)
         if self.settings.enable_log_requests:

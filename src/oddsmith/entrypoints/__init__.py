@@ -1,0 +1,1 @@
+"""The modules that vLLM's launch lines name."""

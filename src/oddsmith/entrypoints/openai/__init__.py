@@ -1,0 +1,1 @@
+"""Entry points that speak OpenAI's protocol."""

@@ -1,0 +1,119 @@
+"""Tokens, revisions and gated models, against a stand-in for the Hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+
+import pytest
+import tiny_models
+from helpers import cli
+
+from oddsmith import LLM, EngineArgs, InvalidRequestError
+from oddsmith.data import EngineProcessorConfig
+
+TOKEN = "hf_s3cret"
+ADVICE = "Your request to access model org/gated is awaiting a review from the repo authors."
+COMMITS = {"main": "a" * 40, "other": "b" * 40}
+
+
+@pytest.fixture(scope="module")
+def hub(tiny, tmp_path_factory):
+    """As on the Hub, anyone may list a gated model's files, and reading them needs the token."""
+    other = tmp_path_factory.mktemp("other")
+    tiny_models.save_tokenizer(other, template="the other revision")
+    folders = {COMMITS["main"]: tiny, COMMITS["other"]: other}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            parts = self.path.partition("?")[0].split("/")
+            commit = next((COMMITS.get(part, part) for part in parts if part in {*COMMITS, *folders}), COMMITS["main"])
+            files = {file.name: file.read_bytes() for file in folders[commit].iterdir()}
+            digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+            if "tree" in parts:
+                tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files]
+                return 200, {}, json.dumps(tree).encode()
+            if "api" in parts:
+                about = {"id": "org/gated", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+                return 200, {}, json.dumps(about).encode()
+            if self.headers["Authorization"] != f"Bearer {TOKEN}":
+                return 403, {"X-Error-Code": "GatedRepo", "X-Error-Message": ADVICE}, b""
+            return 200, {"X-Repo-Commit": commit, "ETag": digests[parts[-1]]}, files[parts[-1]]
+
+        def do_GET(self):
+            status, headers, body = self.answer()
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture
+def on_the_hub(hub, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    for name, value in {"HF_ENDPOINT": hub, "HF_HOME": tmp_path / "cache", "HF_HUB_DISABLE_TELEMETRY": 1}.items():
+        monkeypatch.setenv(name, str(value))
+
+
+@pytest.mark.usefixtures("on_the_hub")
+def test_a_gated_model_keeps_the_hubs_advice():
+    (line,) = cli("generate", "org/gated", "Hi", status=1).splitlines()
+    assert ADVICE in line
+    assert "hf_token" in line
+
+
+@pytest.mark.usefixtures("on_the_hub")
+def test_a_token_and_a_tokenizer_revision():
+    script = f"""
+import oddsmith
+llm = oddsmith.LLM("org/gated", hf_token={TOKEN!r}, tokenizer_revision="other")
+print(llm.chat([{{"role": "user", "content": "Hi"}}])[0].prompt, llm._engine.config)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.startswith("the other revision")
+    assert TOKEN not in printed
+
+
+def test_workers_get_the_token_and_nothing_shows_it():
+    config = EngineProcessorConfig(model_source="M", engine_kwargs={"hf_token": TOKEN})
+    args = EngineArgs("M", **pickle.loads(pickle.dumps(config)).engine_kwargs)
+    assert args.hf_token.revealed == TOKEN
+    assert TOKEN not in f"{config!r} {config.model_dump()} {args!r} {vars(args)}"
+    with pytest.raises(InvalidRequestError, match="hf_token") as caught:
+        LLM("M", hf_token=f"{TOKEN}\n")
+    assert TOKEN not in str(caught.value)
+
+
+def test_a_job_writes_the_token_nowhere(tiny, tmp_path, monkeypatch):
+    from oddsmith.cli import app
+    from oddsmith.data.journal import Journal
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    def written():
+        return {file.name: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    (tmp_path / "in.txt").write_text("The cat\n")
+    line = ["batch", str(tiny), str(tmp_path / "in.txt"), str(tmp_path / "out.jsonl"), "--hf-token"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "publish", interrupt)
+        app([*line, TOKEN], standalone_mode=False)
+    stopped = written()
+    app([*line, f"{TOKEN}2"], standalone_mode=False)  # It resumes with another token.
+    assert "job.json" in stopped
+    assert "out.jsonl.meta.json" in written()
+    assert not any(TOKEN.encode() in content for content in [*stopped.values(), *written().values()])
