@@ -107,9 +107,8 @@ def test_a_missing_certificate_is_refused_before_the_model_is_read():
     assert "Could not set up HTTPS" in cli("serve", "./none", "--ssl-certfile", "none.pem", status=1)
 
 
-def test_other_commands_read_flags_in_the_same_way(tiny, llm):
-    printed = cli("generate", "--model", tiny, "--load_format", "auto", "--max_tokens", 4, "--seed", 1, "The")
-    assert printed == f"The{first(llm, 'The', seed=1, max_tokens=4).text}\n"
+def test_other_commands_read_flags_in_the_same_way(tiny):
+    assert cli("generate", "--model", tiny, "--load_format", "auto", "The", "--choice", " cat") == "The cat\n"
 
 
 def test_keywords_that_change_nothing(tiny, llm):
