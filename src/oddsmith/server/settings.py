@@ -65,7 +65,7 @@ class Settings(Options):
     client_timeout: int = option(
         60, SIZE, "Seconds to wait for a client to send its headers or its body, or to read on."
     )
-    shutdown_timeout: int = option(30, SIZE, "Seconds that open requests get to finish.")
+    shutdown_timeout: int = option(30, integer(0), "Seconds that open requests get to finish.")
 
     def __post_init__(self) -> None:
         check_values(self)
