@@ -103,7 +103,7 @@ def find_model(
     folder = Path(name).expanduser()
     if _is_folder(folder):
         if revision is not None:
-            raise ModelLoadError(f"revision applies to a Hugging Face id, but {name!r} is a folder. Leave it out.")
+            raise ModelLoadError(f"A revision applies to a Hugging Face id, but {name!r} is a folder. Leave it out.")
         return ModelFiles(name, folder)
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ModelLoadError(f"{name!r} is not a folder. Give the folder that holds config.json, or a Hugging Face id.")

@@ -61,7 +61,8 @@ class _Reader:
     def __init__(self, own: Mapping[str, bool], has_no_texts: bool) -> None:
         """`own` says of each of the command's flags whether it takes a value.
 
-        A flag can take several values only if the command `has_no_texts`: no prompts or files among its arguments.
+        Only if the command `has_no_texts` may a flag be cut short, or take several values. Elsewhere, it could
+        swallow a prompt or a file's name.
         """
         self._own, self._has_no_texts = own, has_no_texts
         self._takes_value = {_MODEL: True, _CONFIG: True}
@@ -132,7 +133,7 @@ class _Reader:
         """A flag may be short, have underscores, or be the start of just one flag. Keys after a dot are kept."""
         name, dot, keys = given.partition(".")
         flag = _SHORT_FLAGS.get(name, name).replace("_", "-")
-        if flag not in self._takes_value and flag.startswith("--"):
+        if self._has_no_texts and flag not in self._takes_value and flag.startswith("--"):
             longer = [known for known in self._takes_value if known.startswith(flag)]
             flag = longer[0] if len(longer) == 1 else flag
         return flag + dot + keys

@@ -78,11 +78,14 @@ def _parse_integer(text: str) -> int | str:
     """As in vLLM, 4k is 4000 and 4K is 4096. "auto" is left for the option to take or refuse."""
     if text.lower() == "auto":
         return text
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", text, re.IGNORECASE)):
+    if size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgGtT])", text):
+        number, unit = size.groups()
+        base = 1024 if unit.isupper() else 1000
+        return int(Fraction(number) * base ** ("kmgt".index(unit.lower()) + 1))
+    try:
         return int(text)
-    number, unit = size.groups()
-    base = 1024 if unit.isupper() else 1000
-    return int(Fraction(number) * base ** ("kmgt".index(unit.lower()) + 1))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not an integer, such as 4096, 4k or 1G.") from None
 
 
 def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
@@ -93,7 +96,7 @@ def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
         text = f"{text} Repeatable."
     option = typer.Option(help=text, rich_help_panel=panel, show_default=False, hidden=flag.hidden)
     if kind is int:
-        kind, option.parser, option.metavar = str, _parse_integer, "INTEGER"
+        kind, option.parser, option.metavar = str, _parse_integer, "<int>"
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
