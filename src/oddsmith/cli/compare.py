@@ -88,7 +88,7 @@ def compare(
     if not (start := next(parts, "")):
         raise InvalidRequestError(f"{source} is empty, so there is nothing to compare.")
     result = {
-        name: " ".join([side, *(o for o in given or () if not o.startswith("api"))])
+        name: " ".join([side, *(o for o in given or () if not o.startswith(("api", "hf_token", "hf-token")))])
         for name, side, given in (("a", a, a_option), ("b", b, b_option))
     }
     figures = result | comparison.compare(first, second, itertools.chain([start], parts), window, worst)

@@ -19,7 +19,7 @@ def warn_not_a_stage(name: str) -> None:
 
 
 class _Config(BaseModel):
-    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
 
 
 class _StageConfig(_Config):

@@ -49,6 +49,7 @@ class TransformersFiles:
                 "pretrained_model_name_or_path": files.name,
                 "revision": files.commit,
                 "cache_dir": args.download_dir,
+                "token": files.token,
             }
         with _in_one_line():
             self._config = transformers.AutoConfig.from_pretrained(
