@@ -44,6 +44,8 @@ class LogprobArrays:
     """[T, V] The whole vocabulary by id, where -1 was asked for; k is then 0."""
     entropy: Floats | None = None
     """[T] In nats, where it was asked for."""
+    top_ranks: Ints | None = None
+    """[T, k] The ranks of `logprob_token_ids`. The best k need none, since theirs are 1 to k."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -69,8 +71,13 @@ def concatenate(parts: Sequence[LogprobArrays]) -> LogprobArrays:
     return LogprobArrays(*[None if column[0] is None else np.concatenate(column) for column in columns])  # type: ignore[arg-type]
 
 
+def alternative_ranks(arrays: LogprobArrays, row: int) -> Sequence[int]:
+    """The rank of each of a position's `top_ids`."""
+    return range(1, arrays.top_ids.shape[1] + 1) if arrays.top_ranks is None else arrays.top_ranks[row].tolist()
+
+
 class _Position(Mapping[int, Logprob]):
-    """The actual token first, then the alternatives, best first."""
+    """The actual token first, then the alternatives: best first, or in the order of `logprob_token_ids`."""
 
     def __init__(self, arrays: LogprobArrays, row: int, decode: Callable[[int], str | None]) -> None:
         self._arrays, self._row, self._decode = arrays, row, decode
@@ -82,8 +89,9 @@ class _Position(Mapping[int, Logprob]):
         arrays, row = self._arrays, self._row
         ids = arrays.top_ids[row] if self._full is None else np.argsort(-self._full, kind="stable")
         values = arrays.top_values[row] if self._full is None else self._full[ids]
+        ranks = alternative_ranks(arrays, row) if self._full is None else range(1, len(ids) + 1)
         entries = {self._token: (float(arrays.chosen[row]), int(arrays.ranks[row]))}
-        entries.update(zip(ids.tolist(), zip(values.tolist(), range(1, len(ids) + 1), strict=True), strict=True))
+        entries.update(zip(ids.tolist(), zip(values.tolist(), ranks, strict=True), strict=True))
         return entries
 
     def __getitem__(self, token: int) -> Logprob:
@@ -195,7 +203,10 @@ class Logprobs(Sequence[Mapping[int, Logprob] | None], Drawable):
             self.decoded_token(at) if self._token_bytes else int(token) for at, token in enumerate(arrays.token_ids)
         )
         shown = [f"{text!r} {value:.3f}" for text, value in zip(texts, arrays.chosen.tolist(), strict=True)]
-        breadth = f"top {arrays.top_ids.shape[1]}" if arrays.full is None else f"all {arrays.full.shape[1]} tokens"
+        count = arrays.top_ids.shape[1]
+        breadth = f"top {count}" if arrays.top_ranks is None else f"{count} requested"
+        if arrays.full is not None:
+            breadth = f"all {arrays.full.shape[1]} tokens"
         if len(self) > len(shown):
             shown.append("...")
         return f"<{len(self)} {'logits' if self._are_logits else 'logprobs'}, {breadth}: {', '.join(shown)}>"

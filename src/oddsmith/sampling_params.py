@@ -32,6 +32,7 @@ LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed
 _MAX_SEQUENCES = 16384
 _MIN_TEMPERATURE = 0.01
 _CHAT_BEAM_TOKENS = 256
+_MAX_REPORTED_IDS = 128
 
 
 class RequestOutputKind(enum.Enum):
@@ -45,6 +46,16 @@ class RequestOutputKind(enum.Enum):
 
 class _DefaultLength(int):
     """A `max_tokens` that the caller did not choose."""
+
+
+class _DefaultPenalty(float):
+    """A `length_penalty` that the caller did not choose."""
+
+    def __reduce__(self) -> str:
+        return "_DEFAULT_PENALTY"  # A copy is still the default.
+
+
+_DEFAULT_PENALTY = _DefaultPenalty(1)
 
 
 def takes_prompt(processor: LogitsProcessor) -> bool:
@@ -93,6 +104,10 @@ def _some_ids(name: str, value: object) -> list[int]:
     return _distinct_ids(name, value) or check.refuse(name, value, "a list of at least one token id")
 
 
+def _reported_ids(name: str, value: object) -> list[int]:
+    return check.items(name, _some_ids(name, value), most=_MAX_REPORTED_IDS)
+
+
 def _bad_words(name: str, value: object) -> list[str]:
     words = check.phrases(name, value, most=1024, longest=128)
     return [word.strip() or check.refuse(name, word, "words, not only whitespace") for word in words]
@@ -119,7 +134,6 @@ def _stop_strings(name: str, value: object) -> list[str]:
 
 _SAMPLE_COUNT = integer(1, _MAX_SEQUENCES)
 _LOGPROB_COUNT = Kind(int, _logprob_count)
-_SOME_IDS = Kind(list[int], _some_ids)
 
 
 @dataclass
@@ -140,7 +154,11 @@ class SamplingParams(options.Options):
 
     use_beam_search: bool = option(False, BOOLEAN, "Search for the most likely outputs.")
     # Any length to such a power fits a float64.
-    length_penalty: float = option(1.0, number(-32, 32), "Beams are ranked by logprob / length ** this.")
+    length_penalty: float = option(
+        _DEFAULT_PENALTY,
+        number(-32, 32),
+        "Beams are ranked by logprob / length ** this. With a choice, 0 unless given.",
+    )
     early_stopping: bool = option(False, BOOLEAN, "End a beam search once as many beams have finished as it is wide.")
 
     presence_penalty: float = option(0.0, number(-2, 2), "Taken from the logit of each token already generated.")
@@ -150,7 +168,9 @@ class SamplingParams(options.Options):
     logit_bias: Mapping[int, float] | None = option(
         None, Kind(dict[str, float], _logit_bias), "Added to the logits, by token id."
     )
-    allowed_token_ids: list[int] | None = option(None, _SOME_IDS, "Only these tokens may be generated.")
+    allowed_token_ids: list[int] | None = option(
+        None, Kind(list[int], _some_ids), "Only these tokens may be generated."
+    )
     bad_words: list[str] | None = option(None, Kind(list[str], _bad_words), "Words that must not appear.")
     forced_token_ids: list[int] | None = option(
         None, Kind(list[int], check.token_ids), "The output starts with these tokens."
@@ -180,14 +200,20 @@ class SamplingParams(options.Options):
         None, _LOGPROB_COUNT, "Report each prompt token's logprob, and this many alternatives."
     )
     prompt_logprob_start: int | None = option(None, integer(0), "Score only the prompt tokens after this position.")
-    logprob_token_ids: list[int] | None = option(None, _SOME_IDS, "Report these tokens in place of the most likely.")
+    logprob_token_ids: list[int] | None = option(
+        None,
+        Kind(list[int], _reported_ids),
+        f"Report these tokens, at most {_MAX_REPORTED_IDS}, in place of the most likely.",
+    )
     logprobs_mode: str | None = option(None, options.one_of(*LOGPROBS_MODES), "Overrides the engine's logprobs_mode.")
     entropy: bool = option(False, BOOLEAN, "Report each position's entropy.")
     flat_logprobs: bool = option(False, Kind(None, check.boolean), "Return FlatLogprobs.")
 
     detokenize: bool = option(True, BOOLEAN, "Turn the tokens into text.", over_http=False)
     skip_special_tokens: bool = option(True, BOOLEAN, "Leave special tokens out of the text.")
-    spaces_between_special_tokens: bool = option(True, BOOLEAN, "No space is ever put between special tokens.")
+    spaces_between_special_tokens: bool = option(
+        True, BOOLEAN, "Keep any space that the tokenizer's decoder puts between added tokens."
+    )
     truncate_prompt_tokens: int | None = option(
         None, Kind(int, check.truncation), "Keep only the last so many tokens of the prompt; -1 to fit the context."
     )
@@ -282,6 +308,8 @@ class SamplingParams(options.Options):
         fields, pickled = options.changed(self), {}
         if not isinstance(self.max_tokens, _DefaultLength):  # A chosen 16 is not the default one.
             fields["max_tokens"] = self.max_tokens
+        if self.length_penalty is not _DEFAULT_PENALTY:
+            fields["length_penalty"] = self.length_penalty
         for name, value in fields.items():
             try:
                 pickled[name] = cloudpickle.dumps(value)
@@ -303,6 +331,16 @@ def for_chat(params: SamplingParams) -> SamplingParams:
     return params
 
 
+def choices_of(params: SamplingParams) -> list[str] | None:
+    constraint = params.structured_outputs or params.guided_decoding
+    return constraint.choice if constraint else None
+
+
+def length_penalty_of(params: SamplingParams) -> float:
+    """Choices rank by probability, unless the caller asks otherwise. A mean would favour the one with most tokens."""
+    return 0.0 if choices_of(params) and params.length_penalty is _DEFAULT_PENALTY else params.length_penalty
+
+
 @dataclass
 class BeamSearchParams:
     """The arguments of `LLM.beam_search`. For every other control, use `SamplingParams(use_beam_search=True)`."""
@@ -311,7 +349,7 @@ class BeamSearchParams:
     max_tokens: int
     ignore_eos: bool = False
     temperature: float = 0.0
-    length_penalty: float = 1.0
+    length_penalty: float = _DEFAULT_PENALTY
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     skip_special_tokens: bool = True

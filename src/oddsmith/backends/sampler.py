@@ -92,6 +92,9 @@ class Sampler(Protocol):
     def gather(self, rows: Sequence[Logits], ids: Ints) -> Floats:
         """The logits of `ids[i]` in each row i."""
 
+    def ranks(self, rows: Sequence[Logits], logits: Floats) -> Ints:
+        """For each of `logits[i]`, how many logits of row i are at least as large."""
+
     def to_host(self, rows: Sequence[Logits]) -> Floats:
         """A copy of whole rows, for a request that wants the whole vocabulary or brings a logits processor."""
 

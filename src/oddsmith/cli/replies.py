@@ -50,8 +50,7 @@ def _print_details(output: RequestOutput, params: SamplingParams, echo: str) -> 
             terminal.write(f"[{completion.index}]{score} {echo}{completion.text}\n")
         if completion.logprobs:
             terminal.write("\n")
-            alternatives = len(params.logprob_token_ids or ()) or params.logprobs or 0
-            terminal.print_logprobs(completion.logprobs, alternatives)
+            terminal.print_logprobs(completion.logprobs, params.logprobs or 0)
 
 
 def _as_json(output: RequestOutput) -> JsonObject:

@@ -70,17 +70,21 @@ def print_logprobs(logprobs: "Logprobs", alternatives: int) -> None:
         return f"{value:.2f}" if as_logits else f"{math.exp(value):.1%}"
 
     numbers = ["logit", "rank"] if as_logits else ["logprob", "prob", "rank"]
-    columns = ["token", *numbers, "most likely"] if limit else ["token", *numbers]
+    last = logprobs[-1:].arrays  # A prompt's first position has no ids.
+    requested = [] if last.top_ranks is None else last.top_ids[0].tolist()
+    heading = "requested" if requested else "most likely"
+    columns = ["token", *numbers, heading] if limit or requested else ["token", *numbers]
     rows = [columns]
     for position in filter(None, logprobs):
         entries = [position[token] for token in itertools.islice(position, limit + 1)]
         own, best = entries[0], sorted(entries, key=lambda entry: -entry.logprob)[:limit]
+        others = [position[token] for token in requested] or best
         cells = {
             "token": repr(own.decoded_token),
             numbers[0]: f"{own.logprob:.4f}",
             "prob": shown(own.logprob),
             "rank": str(own.rank),
-            "most likely": "  ".join(f"{entry.decoded_token!r} {shown(entry.logprob)}" for entry in best),
+            heading: "  ".join(f"{entry.decoded_token!r} {shown(entry.logprob)}" for entry in others),
         }
         rows.append([cells[column] for column in columns])
     print_table(rows, right=range(1, len(numbers) + 1))

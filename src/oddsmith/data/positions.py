@@ -4,7 +4,7 @@ import numpy as np
 
 from oddsmith.base.arrays import Floats
 from oddsmith.data.schema import Row
-from oddsmith.logprobs import Logprobs, holds_logits, token_decoder
+from oddsmith.logprobs import Logprobs, alternative_ranks, holds_logits, token_decoder
 
 
 def as_positions(logprobs: Logprobs | None, impossible: float) -> list[Row | None] | None:
@@ -25,7 +25,7 @@ def as_positions(logprobs: Logprobs | None, impossible: float) -> list[Row | Non
 
     def position(at: int) -> Row:
         decode = token_decoder(logprobs, at)
-        alternatives = zip(arrays.top_ids[at].tolist(), finite(arrays.top_values[at]).tolist(), strict=True)
+        ids, values = arrays.top_ids[at].tolist(), finite(arrays.top_values[at]).tolist()
         return {
             "token_id": tokens[at],
             "logprob": chosen[at],
@@ -33,7 +33,7 @@ def as_positions(logprobs: Logprobs | None, impossible: float) -> list[Row | Non
             "decoded_token": decode(tokens[at]),
             "top": [
                 {"token_id": token, "logprob": value, "rank": rank, "decoded_token": decode(token)}
-                for rank, (token, value) in enumerate(alternatives, 1)
+                for token, value, rank in zip(ids, values, alternative_ranks(arrays, at), strict=True)
             ],
             "tail_probability": tails[at],
             "entropy": entropies[at],

@@ -12,7 +12,9 @@ from oddsmith.decoding.continuation import Controls, Rule
 from oddsmith.decoding.grammar import GrammarCompiler
 from oddsmith.decoding.processors import Plugins, guarded
 from oddsmith.decoding.request import Request
-from oddsmith.sampling_params import SamplingParams
+from oddsmith.decoding.spellings import Spellings
+from oddsmith.sampling_params import SamplingParams, choices_of
+from oddsmith.text.detokenizer import SpecialStops
 from oddsmith.text.tokenizer import Tokenizer
 
 _MASKS = (
@@ -36,6 +38,7 @@ class ControlCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int], args: EngineArgs) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self.grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids, args.max_grammar_bytes)
+        self._special_ids = {text: id for text, id in tokenizer.added_ids(special=True).items() if id < vocab_size}
         self._plugins = Plugins(args.logits_processors or ())
         unknown = tokenizer.unknown_ids(vocab_size)
         self._always = [rules.ban(unknown)] if unknown else []
@@ -69,20 +72,32 @@ class ControlCompiler:
         own = list(self._rules(params, has_grammar=grammar is not None))
         if params.bad_words:
             own.append(self._bad_words(text_bytes).rule(params.bad_words))
+        choices = choices_of(params) if params.use_beam_search else None
+        keeps_spaces = params.spaces_between_special_tokens or params.skip_special_tokens
         return Controls(
             rules=[*self._always, *own],
             processors=(),
             grammar=grammar,
             text_bytes=text_bytes,
+            token_bytes=self._tokenizer.token_bytes,
+            unspaced_ids=frozenset() if keeps_spaces else self._tokenizer.spaced_ids,
+            special_stops=self._special_stops(params),
+            spellings=Spellings(map(self._tokenizer.spell, choices), self._eos_ids) if choices else None,
             can_raise_logits=_can_raise_logits(params),
             can_ban_all=bool(masks_in(params)),
         )
+
+    def _special_stops(self, params: SamplingParams) -> SpecialStops | None:
+        stops = [stop for stop in params.stop or () if any(special in stop for special in self._special_ids)]
+        return SpecialStops(stops) if stops and params.skip_special_tokens else None
 
     def _rules(self, params: SamplingParams, has_grammar: bool) -> Iterator[Rule]:
         if has_grammar:
             yield rules.follow_grammar
         if params.allowed_token_ids:
             yield rules.allow_only(params.allowed_token_ids, self._vocab_size)
+        if special := [self._special_ids[word] for word in params.bad_words or () if word in self._special_ids]:
+            yield rules.ban(special)  # The text, in which other bad words are looked for, may not show these.
         if params.logit_bias:
             yield rules.add_bias(params.logit_bias)
         if params.repetition_penalty != 1:

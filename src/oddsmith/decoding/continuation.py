@@ -9,8 +9,9 @@ from oddsmith.backends.sampler import Edits
 from oddsmith.base.arrays import Floats
 from oddsmith.decoding.grammar import Matcher
 from oddsmith.decoding.request import Request
+from oddsmith.decoding.spellings import Spellings
 from oddsmith.logprobs import LogprobArrays
-from oddsmith.text.detokenizer import Detokenizer
+from oddsmith.text.detokenizer import Detokenizer, SpecialStops
 
 Rule = Callable[[Edits, "Continuation"], None]
 """A built-in control. It says what is to be done to the continuation's next logits."""
@@ -27,6 +28,14 @@ class Controls:
     grammar: Matcher | None
     text_bytes: Callable[[int], bytes]
     """What a token adds to the text."""
+    token_bytes: Callable[[int], bytes]
+    """What it would add, if special tokens were shown."""
+    unspaced_ids: frozenset[int]
+    """The decoder's space between two of these is left out."""
+    special_stops: SpecialStops | None
+    """As they stand before the first token."""
+    spellings: Spellings | None
+    """Of the choices of a beam search."""
     can_raise_logits: bool
     can_ban_all: bool
     """Whether they might leave a continuation with no token."""
@@ -46,6 +55,7 @@ class Continuation:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self._matcher: Matcher | None = None
+        self._special_stops = controls.special_stops
 
     @property
     def num_generated(self) -> int:
@@ -87,22 +97,41 @@ class Continuation:
         elif self.num_generated == request.max_tokens:
             self.finish_reason = "length"
 
-        is_hidden = is_stop and not request.params.include_stop_str_in_output
-        self._add_text(b"" if is_hidden else self.controls.text_bytes(token))
+        checked = len(self.detokenizer.text)
+        self._add_text(token, is_stop)
+        if request.params.stop and self.num_generated > request.params.min_tokens:
+            self._cut_at_stop(request.params.stop, checked)
         if self.finish_reason:
             self._matcher = None
 
-    def _add_text(self, piece: bytes) -> None:
-        params, checked = self.request.params, len(self.detokenizer.text)
+    def _add_text(self, token: int, is_stop: bool) -> None:
+        controls, start = self.controls, len(self.detokenizer.text)
+        is_left_out = is_stop and not self.request.params.include_stop_str_in_output
+        piece = b"" if is_left_out else controls.text_bytes(token)
+        if token in controls.unspaced_ids and self.num_generated > 1 and self.token_ids[-2] in controls.unspaced_ids:
+            piece = piece.removeprefix(b" ")
         self.detokenizer.add(piece, last=bool(self.finish_reason))
         self.text_ends.append(len(self.detokenizer.text))
-        if not params.stop or self.num_generated <= params.min_tokens:
-            return
-        if stop := self.detokenizer.cut_at_stop(params.stop, checked, keep_stop=params.include_stop_str_in_output):
+        if self._special_stops:
+            is_skipped = not (piece or is_stop)
+            spelled = controls.token_bytes(token).decode() if is_skipped else self.detokenizer.text[start:]
+            self._special_stops = self._special_stops.after(spelled, is_hidden=is_skipped)
+
+    def _cut_at_stop(self, stops: Sequence[str], checked: int) -> None:
+        """At the first to end beyond `checked` characters."""
+        matches = self.detokenizer.find_stops(stops, checked)
+        if self._special_stops:
+            matches += self._special_stops.matches()
+        if matches:
+            stop, start, end = min(matches, key=lambda match: match.end)
+            kept = end if self.request.params.include_stop_str_in_output else start
+            self.detokenizer.text = self.detokenizer.text[:kept]
             self.finish_reason, self.stop_reason = "stop", stop
 
     def settled_length(self) -> int:
         """How much of the text no later token can take back."""
         params = self.request.params
-        nothing_to_cut = self.finish_reason or params.include_stop_str_in_output
-        return self.detokenizer.settled_length(() if nothing_to_cut else params.stop or ())
+        if self.finish_reason or params.include_stop_str_in_output:
+            return len(self.detokenizer.text)
+        settled = self.detokenizer.settled_length(params.stop or ())
+        return min(settled, self._special_stops.settled_length()) if self._special_stops else settled

@@ -2,12 +2,13 @@
 
 import functools
 import json
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from oddsmith.base.checks import in_bytes
-from oddsmith.base.constraints import schema_of
+from oddsmith.decoding.schemas import schema_source
 from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.sampling_params import StructuredOutputsParams
 from oddsmith.text.tokenizer import Tokenizer
@@ -16,10 +17,8 @@ if TYPE_CHECKING:
     import llguidance
 
 _Format = Literal["regex", "grammar", "lark", "json_schema"]
-# One space, or a line break and its indentation. With no bound, a model can write blanks until max_tokens.
-_BOUNDED_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,24}"
-_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+# Strings, regexes and comments come first, since what looks like a token's name inside them is not one.
+_LARK_PIECE = re.compile(r""""(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>""")
 
 
 def _brief(message: object) -> str:
@@ -57,6 +56,20 @@ class Matcher:
         self._check()
 
 
+class _Vocabulary:
+    """What llguidance reads of a tokenizer. Given tokenizer.json, it takes every added `<...>` token for special."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, eos_id
+        self.tokens = list(map(tokenizer.token_bytes, range(size)))
+        self.special_token_ids = list(tokenizer.added_ids(special=True).values())
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.spell(text.decode())
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int], max_bytes: int) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids, self._max_bytes = tokenizer, vocab_size, eos_ids, max_bytes
@@ -67,7 +80,9 @@ class GrammarCompiler:
         import llguidance
 
         size = max(self._vocab_size, max(self._tokenizer.get_vocab().values()) + 1)
-        return llguidance.LLTokenizer(self._tokenizer.to_json(), size, list(self._eos_ids))
+        eos_ids = list(self._eos_ids)
+        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, size, eos_ids[0]))
+        return llguidance.LLTokenizer(vocabulary, eos_token=eos_ids)
 
     def warm_up(self) -> None:
         """Builds the token trie now. That holds the GIL for half a second, which would stall streams."""
@@ -95,9 +110,16 @@ class GrammarCompiler:
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
         grammar = llguidance.grammar_from(kind, source)
+        if kind == "grammar" and not grammar.lstrip().startswith("{"):
+            grammar = self._with_ids_for_names(grammar)
         matcher = Matcher(llguidance.LLMatcher(self._token_trie, grammar, log_level=0, limits=limits))
         matcher.allowed()  # Some faults show only in the first mask.
         return matcher
+
+    def _with_ids_for_names(self, lark: str) -> str:
+        """A Lark grammar may name any added token, as in `<think>`. llguidance knows only the special ones by name."""
+        ids = {name: f"<[{id}]>" for name, id in self._tokenizer.added_ids(special=False).items() if name[0] == "<"}
+        return _LARK_PIECE.sub(lambda piece: ids.get(piece[0], piece[0]), lark)
 
 
 def _source(constraint: StructuredOutputsParams) -> tuple[_Format, str]:
@@ -106,31 +128,7 @@ def _source(constraint: StructuredOutputsParams) -> tuple[_Format, str]:
     if constraint.grammar is not None:
         return "grammar", constraint.grammar
     if constraint.choice is not None:
-        # Lark does not read JSON's surrogate pairs.
-        return "lark", "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in constraint.choice)
+        # One terminal, since the parser can have only so many open at once. Lark does not read surrogate pairs.
+        strings = (json.dumps(text, ensure_ascii=False) for text in constraint.choice)
+        return "lark", f"start: CHOICE\nCHOICE: {'|'.join(strings)}"
     return "json_schema", schema_source(constraint)
-
-
-def schema_source(constraint: StructuredOutputsParams) -> str:
-    """A JSON constraint as llguidance takes it."""
-    schema = schema_of(constraint) or {}
-    if constraint.disable_additional_properties:
-        _close_objects(schema)
-    # These replace any options in the schema itself, one of which has unsupported keywords ignored.
-    schema["x-guidance"] = (
-        {"whitespace_flexible": False}
-        if constraint.disable_any_whitespace
-        else {"whitespace_pattern": constraint.whitespace_pattern or _BOUNDED_WHITESPACE}
-    )
-    return json.dumps(schema, ensure_ascii=False)
-
-
-def _close_objects(schema: object) -> None:
-    if isinstance(schema, list):
-        for part in schema:
-            _close_objects(part)
-    elif isinstance(schema, dict):
-        _close_objects([schema.get(key) for key in _SUBSCHEMAS])
-        _close_objects([list(schema[key].values()) for key in _NAMED_SUBSCHEMAS if isinstance(schema.get(key), dict)])
-        if "properties" in schema or "patternProperties" in schema:
-            schema.setdefault("additionalProperties", False)

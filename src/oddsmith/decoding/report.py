@@ -39,7 +39,7 @@ class Report:
     @property
     def bytes_per_position(self) -> int:
         own_columns = 4 if self.entropy else 3
-        return 4 * (own_columns + 2 * (self.top + len(self.token_ids)) + self.full_width)
+        return 4 * (own_columns + 2 * self.top + 3 * len(self.token_ids) + self.full_width)
 
     @property
     def entries_per_position(self) -> int:
@@ -65,6 +65,7 @@ class Report:
             top_values=values(top_logits),
             full=values(sampler.to_host(rows)) if self.full_width else None,
             entropy=summary.entropies if self.entropy else None,
+            top_ranks=sampler.ranks(rows, top_logits) if self.token_ids else None,
         )
 
     def unscored(self, tokens: Sequence[int]) -> LogprobArrays:
@@ -82,4 +83,5 @@ class Report:
             top_values=blank(k),
             full=full if self.full_width else None,
             entropy=blank() if self.entropy else None,
+            top_ranks=np.zeros((len(tokens), k), np.int32) if self.token_ids else None,
         )

@@ -105,12 +105,13 @@ class Frontend:
     def _reports(self, params: SamplingParams) -> tuple[Report | None, Report | None]:
         """For generated tokens, and for the prompt's."""
         stage, kind = (params.logprobs_mode or self._args.logprobs_mode).split("_")
-        plain = Report(as_logits=kind == "logits", entropy=params.entropy)
-        count, ids = params.logprobs, tuple(params.logprob_token_ids or ())
+        ids = tuple(params.logprob_token_ids or ())
+        plain = Report(token_ids=ids, as_logits=kind == "logits", entropy=params.entropy)
+        count = params.logprobs
         wants_only_entropy = params.entropy and count is None and params.prompt_logprobs is None
         if ids or wants_only_entropy:
             count = 0
-        generated = dataclasses.replace(plain, token_ids=ids, processed=stage == "processed")
+        generated = dataclasses.replace(plain, processed=stage == "processed")
         return self._sized(generated, "logprobs", count), self._sized(plain, "prompt_logprobs", params.prompt_logprobs)
 
     def _sized(self, report: Report, name: str, count: int | None) -> Report | None:
@@ -118,9 +119,9 @@ class Frontend:
             return None
         vocab_size = self._config.vocab_size
         check.logprob_limit(name, count, self._args.max_logprobs, vocab_size)
-        if count == -1:
-            return dataclasses.replace(report, full_width=vocab_size)
-        return dataclasses.replace(report, top=min(count, vocab_size))
+        if count == -1:  # The whole vocabulary has any ids that were asked for.
+            return dataclasses.replace(report, token_ids=(), full_width=vocab_size)
+        return report if report.token_ids else dataclasses.replace(report, top=min(count, vocab_size))
 
     def _request(self, ask: Ask, settings: _Settings, tokenization: Mapping[str, object], caller: int) -> Request:
         params = settings.params

@@ -78,11 +78,12 @@ class LogprobWriter:
         content, arrays, entropies = [], logprobs.arrays, _entropies(logprobs)
         for at, (token, position) in enumerate(_with_tokens(logprobs)):
             entries = dict((position or {}).items())
-            top = (
-                arrays.top_ids[at].tolist()
-                if arrays.full is None
-                else sorted(entries, key=lambda t: entries[t].rank or 0)
-            )
+            if arrays.full is not None:
+                top = sorted(entries, key=lambda t: entries[t].rank or 0)
+            elif arrays.top_ranks is not None:  # As in vLLM, the sampled token comes before `logprob_token_ids`.
+                top = list(entries)
+            else:
+                top = arrays.top_ids[at].tolist()
             own = {**described(token, entries[token]), "top_logprobs": [described(t, entries[t]) for t in top]}
             content.append(_frozen({**own, "entropy": entropies[at]} if entropies else own))
         return {"content": content}

@@ -14,7 +14,8 @@ from oddsmith.errors import GenerationError
 from oddsmith.outputs import CompletionOutput, RequestOutput
 from oddsmith.protocol.logprobs import LogprobWriter, as_base64, prompt_fields
 from oddsmith.protocol.requests import ChatRequest, GenerationRequest, Tool
-from oddsmith.text.chat import message_text
+from oddsmith.protocol.tools import callable_functions, must_call
+from oddsmith.text.messages import message_text
 from oddsmith.text.tokenizer import Tokenizer
 from oddsmith.text.tools import ToolCallParser
 
@@ -148,7 +149,7 @@ class ChatReply(Reply):
     def __init__(self, request: ChatRequest, envelope: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool) -> None:
         super().__init__(request, envelope, tokenizer, tokens_as_ids)
         self._request, self._opened = request, 0
-        names = [] if request.tool_choice == "none" else [tool.function.name for tool in request.tools or ()]
+        names = list(callable_functions(request))
         self._parsers: dict[int, ToolCallParser] | None = defaultdict(lambda: ToolCallParser(names)) if names else None
         self._calls: dict[int, int] = defaultdict(int)
 
@@ -207,7 +208,7 @@ class ChatReply(Reply):
         if self._request.parallel_tool_calls is False:
             parsed = parsed[: 1 - before]
         self._calls[index] += len(parsed)
-        if choice == "required" and self._calls[index]:
+        if must_call(self._request) and self._calls[index]:
             content = ""  # It can only be a further call, cut off by max_tokens.
         return content, [call(before + i, *one) for i, one in enumerate(parsed)]
 

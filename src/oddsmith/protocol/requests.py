@@ -32,7 +32,7 @@ class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
     json_schema: JsonObject = Field(alias="schema")
-    strict: bool | None = Field(None, description="A schema is always enforced.")
+    strict: bool | None = Field(None, description="A schema is enforced whatever this says.")
 
 
 class ResponseFormat(Body):
@@ -50,6 +50,18 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+
+
+class ToolSubset(Body):
+    mode: Literal["auto", "required"]
+    tools: Many[Tool]
+
+
+class AllowedTools(Body):
+    """The prompt lists every tool, and only these can be called."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class ModelRequest(Body):
@@ -122,7 +134,7 @@ class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
 
 

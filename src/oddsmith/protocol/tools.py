@@ -4,9 +4,9 @@ import json
 
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
-from oddsmith.decoding.grammar import schema_source
+from oddsmith.decoding.schemas import schema_source
 from oddsmith.errors import InvalidRequestError
-from oddsmith.protocol.requests import ChatRequest, Function, Tool
+from oddsmith.protocol.requests import AllowedTools, ChatRequest, Function, Tool
 from oddsmith.sampling_params import StructuredOutputsParams
 from oddsmith.text.tools import call_frame
 
@@ -17,20 +17,50 @@ def _arguments(function: Function) -> StructuredOutputsParams:
     return StructuredOutputsParams(schema, disable_additional_properties=True)
 
 
-def tool_constraint(request: ChatRequest) -> StructuredOutputsParams | None:
-    """A named tool gets just its arguments; "required" gets whole calls, to be parsed as those of "auto" are."""
+def callable_functions(request: ChatRequest) -> dict[str, Function]:
     functions = {tool.function.name: tool.function for tool in request.tools or ()}
     if len(functions) < len(request.tools or ()):
         raise InvalidRequestError("Two tools have the same name. Give each its own.", "tools")
     choice = request.tool_choice
-    if choice in (None, "none", "auto"):
+    if choice == "none":
+        return {}
+    if isinstance(choice, Tool | AllowedTools):
+        check.require(functions, "tool_choice", "tool_choice needs tools.")
+        named = [choice] if isinstance(choice, Tool) else choice.allowed_tools.tools
+        names = [check.one_of("tool_choice", tool.function.name, functions) for tool in named]
+        functions = {name: functions[name] for name in names}
+    check.require(functions or not must_call(request), "tool_choice", "tool_choice needs tools.")
+    return functions
+
+
+def must_call(request: ChatRequest) -> bool:
+    choice = request.tool_choice
+    mode = choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
+    return mode not in (None, "none", "auto")
+
+
+def tool_constraint(request: ChatRequest) -> StructuredOutputsParams | None:
+    """A named tool gets just its arguments; "required" gets whole calls, to be parsed as those of "auto" are."""
+    functions = callable_functions(request)
+    if not must_call(request):
         return None
-    if not functions:
-        raise InvalidRequestError("tool_choice needs tools.", "tool_choice")
-    if isinstance(choice, Tool):
-        return _arguments(functions[check.one_of("tool_choice", choice.function.name, functions)])
+    if isinstance(request.tool_choice, Tool):
+        return _arguments(functions[request.tool_choice.function.name])
+    return StructuredOutputsParams(grammar="\n".join(["start: calls", *_call_rules(request)]))
+
+
+def answer_or_calls(request: ChatRequest, answer: StructuredOutputsParams) -> StructuredOutputsParams:
+    """A JSON format is for the answer, and the model may call a tool instead. Other constraints bind all text."""
+    if not callable_functions(request) or not (answer.json is not None or answer.json_object):
+        return answer
+    rules = ["start: answer | calls", f"answer: %json {schema_source(answer)}", *_call_rules(request)]
+    return StructuredOutputsParams(grammar="\n".join(rules))
+
+
+def _call_rules(request: ChatRequest) -> list[str]:
+    functions = callable_functions(request)
     rules = [
-        "start: call" if request.parallel_tool_calls is False else 'start: call ("\\n" call)*',
+        "calls: call" if request.parallel_tool_calls is False else 'calls: call ("\\n" call)*',
         "call: " + " | ".join(f"call_{i}" for i in range(len(functions))),
     ]
     for i, function in enumerate(functions.values()):
@@ -39,7 +69,7 @@ def tool_constraint(request: ChatRequest) -> StructuredOutputsParams | None:
             f"call_{i}: {before} arguments_{i} {after}",
             f"arguments_{i}: %json {schema_source(_arguments(function))}",
         ]
-    return StructuredOutputsParams(grammar="\n".join(rules))
+    return rules
 
 
 def tools_for_template(tools: list[Tool] | None) -> list[JsonObject] | None:

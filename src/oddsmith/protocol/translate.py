@@ -14,9 +14,10 @@ from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt, chat_prompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, GenerationRequest
-from oddsmith.protocol.tools import tool_constraint, tools_for_template
+from oddsmith.protocol.tools import answer_or_calls, callable_functions, tool_constraint, tools_for_template
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
+from oddsmith.text.tools import OPEN
 
 _GUIDED = ("json", "regex", "choice", "grammar")
 _CONSTRAINT_PARAMS = ("structured_outputs", "json_object", "whitespace_pattern", *_GUIDED)
@@ -95,15 +96,22 @@ def _chat_logprobs(request: ChatRequest) -> int | None:
         require(not given.get("logprob_token_ids"), "logprob_token_ids", "logprob_token_ids needs logprobs=true.")
         require(not given.get("entropy") or "prompt_logprobs" in given, "entropy", "entropy needs logprobs=true.")
         return None
-    if request.top_logprobs:
-        return request.top_logprobs
-    return None if given.get("logprob_token_ids") else 0
+    return request.top_logprobs or 0
+
+
+def _set_logprobs(fields: JsonObject, count: int | None, echoed_count: int | None) -> None:
+    """As in vLLM, `logprob_token_ids` replaces any count, which clients send just to switch logprobs on."""
+    has_ids = "logprob_token_ids" in fields
+    fields["logprobs"] = None if has_ids else count
+    if echoed_count is not None:
+        fields.setdefault("prompt_logprobs", 0 if has_ids else echoed_count)
 
 
 class Translator:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, trust_request_chat_template: bool = False) -> None:
         self._tokenizer, self._trust_templates = tokenizer, trust_request_chat_template
         self._max_model_len = config.max_model_len
+        self._calls_are_special = OPEN in tokenizer.added_ids(special=True)
         self._defaults = dict(config.sampling_defaults)
         self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
         # A length that the operator set is a cap; the model's own is only a default.
@@ -136,9 +144,8 @@ class Translator:
 
     def _completion(self, request: CompletionRequest, fields: JsonObject) -> Sequence[object]:
         """Gives the prompts, and adds to `fields` what this route spells in its own way."""
-        fields["logprobs"] = request.logprobs
-        if request.echo:
-            fields.setdefault("prompt_logprobs", request.logprobs)
+        count = 0 if "logprob_token_ids" in fields else request.logprobs
+        _set_logprobs(fields, count, count if request.echo else None)
         self._settle_max_tokens(request, fields, _COMPLETION_TOKENS)
         given = request.prompt
         is_one = not given or isinstance(given, str) or isinstance(given[0], int)
@@ -148,9 +155,9 @@ class Translator:
         ]
 
     def _chat(self, request: ChatRequest, fields: JsonObject) -> Sequence[object]:
-        fields["logprobs"] = _chat_logprobs(request)
-        if request.echo:
-            fields.setdefault("prompt_logprobs", request.top_logprobs)
+        _set_logprobs(fields, _chat_logprobs(request), request.top_logprobs if request.echo else None)
+        if self._calls_are_special and callable_functions(request):  # Or the parser would never see one.
+            fields.setdefault("skip_special_tokens", False)
         if request.max_completion_tokens is not None:
             fields["max_tokens"] = request.max_completion_tokens
         self._settle_max_tokens(request, fields, self._default_max_tokens)
@@ -172,8 +179,11 @@ class Translator:
         if "logit_bias" in fields:
             fields["logit_bias"] = {token: _clamped(bias) for token, bias in fields["logit_bias"].items()}
         fields["structured_outputs"] = _constraint(request)
-        return SamplingParams(
+        params = SamplingParams(
             **self._defaults | fields,
             extra_args=request.vllm_xargs,
             output_kind=RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY,
         )
+        if isinstance(request, ChatRequest) and params.structured_outputs and _constraints(request):
+            params.structured_outputs = answer_or_calls(request, params.structured_outputs)
+        return params

@@ -4,19 +4,23 @@ import functools
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from oddsmith.base import checks as check
 from oddsmith.base.files import read_text
-from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, first_line
-from oddsmith.text.tools import spell_out_tools
+from oddsmith.text.fitting import fit
+from oddsmith.text.messages import Chat, read_chat
+from oddsmith.text.messages import message_text as message_text
 
 if TYPE_CHECKING:
     import jinja2
+
+# For each content format, whether a message's content is given as a list of parts, in the order to try.
+_AS_PARTS = {"auto": (False, True), "string": (False,), "openai": (True,)}
 
 
 def read_template(template: object) -> str:
@@ -33,77 +37,53 @@ def render_chat(template: str | Mapping[str, str] | None, conversation: object, 
     if check.boolean("add_generation_prompt", variables["add_generation_prompt"]) and continues:
         raise InvalidRequestError("continue_final_message needs add_generation_prompt=False.", "continue_final_message")
     content_format = variables.pop("content_format", "auto")
-    check.one_of("chat_template_content_format", content_format, ("auto", "string", "openai"))
+    check.one_of("chat_template_content_format", content_format, _AS_PARTS)
     if isinstance(template, Mapping):
         template = template.get("tool_use" if variables["tools"] and "tool_use" in template else "default")
     if not template:
         raise InvalidRequestError(
             "This model has no chat template. Pass chat_template, or give it a plain prompt.", "chat_template"
         )
-    messages = [_message(message) for message in check.items("messages", conversation)]
-    if not messages:
-        check.refuse("messages", messages, "a list of at least one message")
-    if "tools" not in template:
-        messages = spell_out_tools(messages, variables["tools"])
+    chat = read_chat(conversation, variables["tools"])
     if variables["documents"] and "documents" not in template:
         raise InvalidRequestError(
             "This model's chat template does not use documents. Put them in a message.", "documents"
         )
-    # A marker shows where the last message ends, and whether the template trims the space before that.
+    chat, render = _fitted(chat, compile_template(template), variables, content_format)
+    return _continued(chat, render) if continues else render(chat)
+
+
+def _fitted(
+    chat: Chat, template: "jinja2.Template", variables: Mapping[str, object], content_format: str
+) -> tuple[Chat, Callable[[Chat], str]]:
+    """The chat as the template can show it, and the way to render it. Some templates read only lists of parts."""
+    faults = []
+    for as_parts in _AS_PARTS[content_format]:
+        render = functools.partial(_render, template, variables, as_parts)
+        try:
+            return fit(chat, render), render
+        except InvalidRequestError as fault:
+            faults.append(fault)
+    raise faults[0]
+
+
+def _continued(chat: Chat, render: Callable[[Chat], str]) -> str:
+    """A marker shows where the last message ends, and whether the template trims the space before that."""
+    *earlier, last = chat.messages
     marker = uuid.uuid4().hex
-    if continues:
-        messages[-1]["content"] += f"{marker} "
-    if content_format == "openai":
-        messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    text = _render(template, messages, variables)
-    if not continues:
-        return text
+    text = render(chat._replace(messages=[*earlier, {**last, "content": f"{last['content']}{marker} "}]))
     before, found, after = text.rpartition(marker)
     if not found:
         raise InvalidRequestError("The chat template leaves out the message to continue.", "continue_final_message")
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _message(given: object) -> JsonObject:
-    """OpenAI's form of a message as templates expect it: one string of content, and parsed tool arguments."""
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        check.refuse("messages", given, 'dicts with a "role" and a "content"')
-    message = dict(given)
-    if message.get("content") is None and not message.get("tool_calls"):
-        check.refuse("messages", given, 'dicts with a "role" and a "content"')
-    message["content"] = message_text(message)
-    if message.get("tool_calls") is not None:
-        message["tool_calls"] = [_tool_call(call) for call in check.items("messages", message["tool_calls"])]
-    return message
-
-
-def message_text(message: Mapping[str, Any]) -> str:
-    content = message.get("content")
-    parts = [content or ""] if isinstance(content, str | None) else check.items("messages", content)
-    return "\n".join(map(_text_of, parts))
-
-
-def _text_of(part: object) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text":
-        part = part.get("text")
-    elif not isinstance(part, str):
-        check.refuse("messages", part, 'text, or parts of type "text"')
-    return check.text("messages", part)
-
-
-def _tool_call(call: Any) -> Any:
+def _render(template: "jinja2.Template", variables: Mapping[str, object], as_parts: bool, chat: Chat) -> str:
+    messages = chat.messages
+    if as_parts:
+        messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
     try:
-        arguments = call["function"]["arguments"]
-        parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (KeyError, TypeError, ValueError, RecursionError):
-        check.refuse("messages", call, "tool calls whose function has JSON arguments")
-    return {**call, "function": {**call["function"], "arguments": parsed}}
-
-
-def _render(template: str, messages: list[JsonObject], variables: Mapping[str, Any]) -> str:
-    compiled = compile_template(template)
-    try:
-        return compiled.render({**variables, "messages": messages})
+        return template.render({**variables, "messages": messages, "tools": chat.tools})
     except Exception as error:  # A template is a program, and can fail in any way.
         raise InvalidRequestError(f"The chat template refused the messages: {first_line(error)}", "messages") from error
 

@@ -3,6 +3,13 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+
+class StopMatch(NamedTuple):
+    stop: str
+    start: int
+    end: int
 
 
 @dataclass
@@ -17,15 +24,10 @@ class Detokenizer:
         self.text += piece
         self.pending = data[used:]
 
-    def cut_at_stop(self, stops: Sequence[str], checked: int, *, keep_stop: bool) -> str | None:
-        """Cuts the text at the first stop string to end beyond `checked` characters, and returns that string."""
+    def find_stops(self, stops: Sequence[str], checked: int) -> list[StopMatch]:
+        """For each stop string, its first match that ends beyond `checked` characters."""
         starts = ((self.text.find(stop, max(0, checked - len(stop) + 1)), stop) for stop in stops)
-        matches = [(start + len(stop), stop) for start, stop in starts if start >= 0]
-        if not matches:
-            return None
-        end, stop = min(matches, key=lambda match: match[0])
-        self.text = self.text[: end if keep_stop else end - len(stop)]
-        return stop
+        return [StopMatch(stop, start, start + len(stop)) for start, stop in starts if start >= 0]
 
     def settled_length(self, stops: Sequence[str]) -> int:
         """The length of the text, less any ending that could be the start of a stop string."""
@@ -38,3 +40,32 @@ class Detokenizer:
             if start >= 0:
                 settled = start
         return settled
+
+
+class SpecialStops(NamedTuple):
+    """Looks for stop strings that name a special token, in a text that leaves such tokens out.
+
+    It follows the text with those tokens spelled out. The positions that it gives are in the text without them.
+    """
+
+    stops: Sequence[str]
+    spelled: str = ""
+    hidden: tuple[range, ...] = ()
+    """Where the special tokens are in `spelled`."""
+    checked: int = 0
+    """The length of `spelled` before the last token."""
+
+    def after(self, piece: str, *, is_hidden: bool) -> Self:
+        start, spelled = len(self.spelled), self.spelled + piece
+        hidden = (*self.hidden, range(start, len(spelled))) if is_hidden else self.hidden
+        return self._replace(spelled=spelled, hidden=hidden, checked=start)
+
+    def matches(self) -> list[StopMatch]:
+        found = Detokenizer(self.spelled).find_stops(self.stops, self.checked)
+        return [StopMatch(stop, self._visible(start), self._visible(end)) for stop, start, end in found]
+
+    def settled_length(self) -> int:
+        return self._visible(Detokenizer(self.spelled).settled_length(self.stops))
+
+    def _visible(self, position: int) -> int:
+        return position - sum(min(position, span.stop) - span.start for span in self.hidden if span.start < position)

@@ -116,6 +116,35 @@ class Tokenizer:
     def visible_bytes(self, token: int) -> bytes:
         return b"" if token in self._special_ids else self.token_bytes(token)
 
+    @cached_property
+    def spaced_ids(self) -> frozenset[int]:
+        """The added tokens, if the decoder is one that puts a space between tokens."""
+        decoder = self._tokenizer.decoder
+        return frozenset(() if decoder and decoder.decode(["a", "b"]) == "ab" else self._added)
+
+    def added_ids(self, *, special: bool) -> dict[str, int]:
+        """The added tokens of one kind, by their text."""
+        return {added.content: token for token, added in self._added.items() if added.special == special}
+
+    def spell(self, text: str) -> list[int]:
+        """The usual tokens for a text in the middle of an output. None is special, and their bytes are the text's."""
+        wanted = text.encode()
+        # Some tokenizers put a space at the start of a text. After a line break, they do not.
+        for lead in ("", "\n"):
+            skipped = len(self.encode(lead, add_special_tokens=False))
+            tokens = self.encode(lead + text, add_special_tokens=False)[skipped:]
+            if b"".join(map(self.visible_bytes, tokens)) == wanted:
+                return tokens
+        # The text names a special token, or is one that the tokenizer normalises.
+        if middle := len(text) // 2:
+            return self.spell(text[:middle]) + self.spell(text[middle:])
+        return [self._token_of_byte[byte] for byte in wanted if byte in self._token_of_byte]
+
+    @cached_property
+    def _token_of_byte(self) -> dict[int, int]:
+        pieces = ((self.visible_bytes(token), token) for token in range(len(self)))
+        return {piece[0]: token for piece, token in pieces if len(piece) == 1}
+
     def unknown_ids(self, vocab_size: int) -> list[int]:
         """The rows of an output layer that stand for no token."""
         find = self._tokenizer.id_to_token

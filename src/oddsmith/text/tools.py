@@ -3,10 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from oddsmith.base import checks as check
-from oddsmith.base.json_data import JsonObject
 from oddsmith.text.detokenizer import Detokenizer
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -23,31 +21,6 @@ class ToolCall(NamedTuple):
 def call_frame(name: str) -> tuple[str, str]:
     """The text before a call's arguments, and after them."""
     return f'{OPEN}\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ', f"}}\n{CLOSE}"
-
-
-def spell_out_tools(messages: list[JsonObject], tools: Sequence[Any]) -> list[JsonObject]:
-    """For a template that knows nothing of tools: puts them, and earlier calls, into the messages' text."""
-
-    def as_json(name: str, value: object) -> str:
-        try:
-            return json.dumps(value, ensure_ascii=False)
-        except (TypeError, ValueError):
-            check.refuse(name, value, "JSON data")
-
-    def with_calls(message: JsonObject) -> JsonObject:
-        functions = [call["function"] for call in message.get("tool_calls") or ()]
-        calls = [as_json("messages", f["arguments"]).join(call_frame(str(f.get("name")))) for f in functions]
-        return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
-
-    messages = [with_calls(message) for message in messages]
-    if not tools:
-        return messages
-    listing = "\n".join(as_json("tools", tool) for tool in check.items("tools", tools))
-    guide = f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, write:\n"
-    guide += "{...}".join(call_frame("..."))
-    if messages[0]["role"] == "system":
-        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{guide}"}, *messages[1:]]
-    return [{"role": "system", "content": guide}, *messages]
 
 
 class ToolCallParser:

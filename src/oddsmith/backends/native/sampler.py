@@ -41,6 +41,10 @@ class NativeSampler:
     def gather(self, rows: Sequence[Floats], ids: Ints) -> Floats:
         return np.stack([row[own] for row, own in zip(rows, ids, strict=True)])
 
+    def ranks(self, rows: Sequence[Floats], logits: Floats) -> Ints:
+        counts = [[np.count_nonzero(row >= logit) for logit in own] for row, own in zip(rows, logits, strict=True)]
+        return np.array(counts, np.int32)
+
     def to_host(self, rows: Sequence[Floats]) -> Floats:
         return np.stack(rows)
 

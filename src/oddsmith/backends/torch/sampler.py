@@ -61,6 +61,11 @@ class TorchSampler:
         logits = torch.stack(list(rows))
         return logits.gather(1, _beside(logits, ids).long()).cpu().numpy()
 
+    def ranks(self, rows: Sequence[Tensor], logits: Floats) -> Ints:
+        stacked = torch.stack(list(rows))
+        counts = [(stacked >= column[:, None]).sum(1) for column in _beside(stacked, logits).T]
+        return torch.stack(counts, 1).int().cpu().numpy()
+
     def to_host(self, rows: Sequence[Tensor]) -> Floats:
         return torch.stack(list(rows)).cpu().numpy()
 

@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window. Ministral has it only in the layers that `layer_types` names."""
 
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
@@ -6,9 +6,10 @@ from oddsmith.models.families import llama
 
 
 def describe(config: ModelConfig) -> Architecture:
-    config.require(architectures=["MistralForCausalLM"])
+    if config.get("architectures") != ["MinistralForCausalLM"]:
+        config.require(architectures=["MistralForCausalLM"])
     config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
-    return llama.with_windows(llama.layout(config), config)
+    return llama.with_windows(llama.layout(config), config, lambda index: True)
 
 
-MODEL_TYPES = {"mistral": describe}
+MODEL_TYPES = {"mistral": describe, "ministral": describe}

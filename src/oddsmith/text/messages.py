@@ -1,0 +1,84 @@
+"""Messages as clients send them, in the one form that templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from oddsmith.base import checks as check
+from oddsmith.base.json_data import JsonObject, without_nulls
+
+
+class Chat(NamedTuple):
+    """Each message has one string of content. `tool_calls` is there only if it has any, with parsed arguments."""
+
+    messages: list[JsonObject]
+    tools: list[JsonObject] | None
+
+
+def read_chat(conversation: object, tools: object) -> Chat:
+    messages = [_message(message) for message in check.items("messages", conversation)]
+    if not messages:
+        check.refuse("messages", messages, "a list of at least one message")
+    if tools is None:
+        return Chat(messages, None)
+    return Chat(messages, [check.mapping("tools", tool) for tool in check.items("tools", tools)])
+
+
+def _message(given: object) -> JsonObject:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        check.refuse("messages", given, 'dicts with a "role" and a "content"')
+    # The OpenAI client writes every field that a reply lacks as null, and templates ask only whether a key is there.
+    message = without_nulls(dict(given))
+    calls = check.items("messages", message.pop("tool_calls", ()))
+    if "function_call" in message:  # The older form of a call.
+        calls.append({"type": "function", "function": message.pop("function_call")})
+    is_empty_reply = message["role"] == "assistant" and "content" in given
+    if not (calls or is_empty_reply or message.keys() & {"content", "refusal"}):
+        check.refuse("messages", given, 'dicts with a "role" and a "content"')
+    message["content"] = message_text(message)
+    message.pop("refusal", None)
+    return {**message, "tool_calls": list(map(_tool_call, calls))} if calls else message
+
+
+def message_text(message: Mapping[str, object]) -> str:
+    content, refusal = message.get("content"), message.get("refusal")
+    if isinstance(content, str | None):
+        content = [content] if content else []
+    parts = check.items("messages", content)
+    return "\n".join(map(_text_of, [*parts, refusal] if refusal else parts))
+
+
+def _text_of(part: object) -> str:
+    if isinstance(part, Mapping) and part.get("type") in ("text", "refusal"):
+        part = part.get(part["type"])
+    elif not isinstance(part, str):
+        check.refuse("messages", part, 'text, or parts of type "text" or "refusal"')
+    return check.text("messages", part)
+
+
+def _tool_call(call: object) -> JsonObject:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        check.refuse("messages", call, 'tool calls whose "function" has a "name"')
+    return {**call, "function": {**function, "arguments": _arguments(function.get("arguments"))}}
+
+
+def _arguments(given: object) -> object:
+    if not isinstance(given, str):
+        return {} if given is None else given
+    try:
+        return json.loads(given or "{}")
+    except (ValueError, RecursionError):  # A call that max_tokens cut short is shown as it was written.
+        return check.text("messages", given)
+
+
+def function_of(tool: JsonObject) -> JsonObject:
+    """Transformers also takes a function without OpenAI's wrapping."""
+    function = tool.get("function")
+    return function if isinstance(function, dict) else tool
+
+
+def with_function(holder: JsonObject, **fields: object) -> JsonObject:
+    """A tool or a call, with these fields of its function replaced."""
+    function = function_of(holder)
+    return holder | fields if function is holder else {**holder, "function": function | fields}
