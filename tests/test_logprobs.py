@@ -9,6 +9,8 @@ from reference import filtered, log_softmax
 from tiny_models import BOS, PROSE, TOKENS, VOCAB_SIZE, save_llama
 
 from oddsmith import LLM, FlatLogprobs, InvalidRequestError, SamplingParams
+from oddsmith.cli.terminal import print_logprobs
+from oddsmith.data.positions import as_positions
 
 PROMPT = ids(6)
 
@@ -70,6 +72,32 @@ def test_logprob_token_ids(llm):
     full = first(llm, PROMPT, seed=0, logprobs=-1).logprobs.arrays.full
     assert [list(position) for position in chosen.logprobs] == [[token, 9, 4] for token in chosen.token_ids]
     np.testing.assert_array_equal(chosen.logprobs.arrays.top_values, full[:, [9, 4]])
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_requested_ids_have_true_ranks_in_prompts_too(tiny, oracle, backend):
+    wanted = np.random.default_rng(0).choice(VOCAB_SIZE, 128, replace=False).tolist()
+    output = run(LLM(tiny, backend=backend), PROMPT, seed=0, logprob_token_ids=wanted, prompt_logprobs=0)
+    (completion,) = output.outputs
+    rows = oracle.logprobs(PROMPT + completion.token_ids)[:-1]
+    positions = [*output.prompt_logprobs[1:], *completion.logprobs]
+    stored = as_positions(output.prompt_logprobs, -np.inf)[1:] + as_positions(completion.logprobs, -np.inf)
+    for row, position, written in zip(rows, positions, stored, strict=True):
+        ranks = [position[token].rank for token in wanted]
+        assert ranks == [entry["rank"] for entry in written["top"]]
+        for token, rank in zip(wanted, ranks, strict=True):  # Float32 can swap two that nearly tie.
+            assert (row > row[token] + 1e-4).sum() < rank <= (row >= row[token] - 1e-4).sum()
+        assert [position[token].logprob for token in wanted] == pytest.approx(row[wanted], abs=1e-3)
+    with pytest.raises(InvalidRequestError, match="logprob_token_ids may have at most 128"):
+        SamplingParams(logprob_token_ids=range(129))
+
+
+def test_the_terminal_shows_every_requested_id(llm, capsys):
+    wanted = [llm.get_tokenizer().encode(text)[0] for text in "#$"]
+    print_logprobs(first(llm, PROMPT, temperature=0, max_tokens=1, logprob_token_ids=wanted).logprobs, 2)
+    heading, row = capsys.readouterr().out.splitlines()
+    assert heading.endswith("requested")
+    assert row.split()[-4::2] == ["'#'", "'$'"]
 
 
 def test_flat_logprobs(llm):

@@ -29,6 +29,9 @@ class OnTorch:
     def summarize(self, rows, tokens, k):
         return self.sampler.summarize(self.on_device(rows), tokens, k)
 
+    def ranks(self, rows, logits):
+        return self.sampler.ranks(self.on_device(rows), logits)
+
     def draw(self, rows, draws):
         tokens = self.sampler.draw(tensors := self.on_device(rows), draws)
         for row, rewritten in zip(rows, self.sampler.to_host(tensors), strict=True):
@@ -47,6 +50,14 @@ def rows_of(size):
     masked = np.where(noise > 0.5, noise, -np.inf)
     masked[-1] = 0
     return [noise * 6 - 100, noise * 0.1, np.round(noise * 2), np.sort(noise), masked]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_ranks(sampler, size):
+    rows = np.array(rows_of(size), np.float32)
+    logits = rows[:, np.random.default_rng(0).integers(size, size=7)]
+    expected = [size - np.searchsorted(np.sort(row), own) for row, own in zip(rows, logits, strict=True)]
+    np.testing.assert_array_equal(sampler.ranks(list(rows), logits), expected)
 
 
 @pytest.mark.parametrize("size", SIZES)

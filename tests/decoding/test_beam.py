@@ -1,8 +1,13 @@
+import copy
+import pickle
+import random
+import re
+
 import numpy as np
 import pytest
 from helpers import drain, essence, first, ids, run, stream, with_blocks
 from reference import Oracle
-from tiny_models import EOS, TOKENS, save_llama
+from tiny_models import EOS, PROSE, TOKENS, save_llama
 
 from oddsmith import LLM, BeamSearchParams, InvalidRequestError, SamplingParams, StructuredOutputsParams
 
@@ -108,27 +113,77 @@ def test_sampling_settings_play_no_part(llm):
     assert search(llm, ids(9), 3, n=1) == noisy[:1]
 
 
-def test_choices_rank_as_brute_force_does(llm, oracle):
+@pytest.mark.parametrize("given", [{}, {"length_penalty": 1.0}])
+def test_choices_rank_as_brute_force_does(llm, oracle, given):
     import llguidance
 
     choices, tokenizer = [" the cat", " the", " she", "and"], llm.get_tokenizer()
     trie = llguidance.LLTokenizer(tokenizer.to_json(), eos_token=EOS)
-    best = {}
+    likeliest = {}
 
     def walk(matcher, tokens):
         for token in np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist():
             if token == EOS:
-                score, text = oracle.token_logprobs([9, *tokens, EOS]).mean(), tokenizer.decode(tokens)
-                best[text] = max(best.get(text, (-np.inf,)), (score, [*tokens, EOS]))
+                total, text = oracle.token_logprobs([9, *tokens, EOS]).sum(), tokenizer.decode(tokens)
+                likeliest[text] = max(likeliest.get(text, (-np.inf,)), (total, [*tokens, EOS]))
             else:
                 branch = matcher.deep_copy()
                 branch.consume_token(token)
                 walk(branch, [*tokens, token])
 
     walk(llguidance.LLMatcher(trie, llguidance.grammar_from("choice", choices)), [])
-    beams = search(llm, [9], 64, structured_outputs=StructuredOutputsParams(choice=choices))
+    beams = search(llm, [9], 64, structured_outputs=StructuredOutputsParams(choice=choices), **given)
     assert sorted(beam.text for beam in beams) == sorted(choices)
-    assert_same(beams, [(tokens, score) for score, tokens in sorted(best.values(), reverse=True)])
+    scored = [(tokens, total / len(tokens) if given else total) for total, tokens in likeliest.values()]
+    assert_same(beams, sorted(scored, key=lambda pair: -pair[1]))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_n_texts_return_if_n_exist_and_none_is_spelled_worse_than_usual(llm, oracle, seed):
+    rng = random.Random(seed)
+    words = [f" {word}" for word in rng.sample(sorted(set(re.findall("[a-z]+", PROSE))), rng.randint(2, 5))]
+    words.append(words[0] + words[1])
+    for constraint in ({"regex": "|".join(words)}, {"choice": words}):
+        for n in (2, len(words) + 1, len(words)):
+            beams = search(llm, ids(5, seed), n, max_tokens=40, structured_outputs=constraint)
+            assert len({beam.text for beam in beams} & set(words)) == len(beams) == min(n, len(words))
+    for beam in beams:
+        usual = [*oracle.tokenizer.encode(beam.text), EOS]
+        assert beam.score > oracle.token_logprobs(ids(5, seed) + usual)[4:].sum() - 1e-3
+    totals = [beam.cumulative_logprob for beam in beams]
+    assert totals == sorted(totals, reverse=True)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("prompt", "choices"),
+    [
+        ("The capital of France is", [" Paris", " Rome", " London"]),
+        ("Is the sky green? Answer:", [" no", " yes", " unanswerable"]),
+    ],
+)
+def test_choices_on_a_real_model(smol, prompt, choices):
+    encode, eos = smol.get_tokenizer().encode, smol.get_tokenizer().eos_token_id
+    usual = smol.loglikelihood([(encode(prompt), [*encode(choice), eos]) for choice in choices])
+    beams = search(smol, prompt, 3, structured_outputs={"choice": choices})
+    assert_same(beams, sorted(((one.token_ids, sum(one.token_logprobs)) for one in usual), key=lambda pair: -pair[1]))
+
+
+def test_a_copy_remembers_whether_length_penalty_was_given(llm):
+    choice = StructuredOutputsParams(choice=[" the cat"])
+    for copied in (copy.deepcopy, lambda params: pickle.loads(pickle.dumps(params))):
+        for given in ({}, {"length_penalty": 1}):
+            params = copied(SamplingParams(use_beam_search=True, structured_outputs=choice, **given))
+            wrapped = copied(BeamSearchParams(1, 16, structured_outputs=choice, **given))
+            (beam,) = llm.generate("The", params, use_tqdm=False)[0].outputs
+            assert beam.score == llm.beam_search("The", wrapped)[0].sequences[0].score
+            assert beam.score == pytest.approx(beam.cumulative_logprob / (len(beam.token_ids) if given else 1))
+
+
+def test_the_extra_beams_of_a_grammar_need_no_more_cache(llm):
+    params = {"max_tokens": 12, "logprobs": 1, "structured_outputs": {"choice": [" the cat", " then", " she", " that"]}}
+    cramped = with_blocks(llm, 4, max_num_seqs=2)
+    assert search(cramped, ids(9), 3, **params) == search(llm, ids(9), 3, **params)
 
 
 def test_beams_with_no_legal_token_are_dropped(llm):

@@ -1,14 +1,17 @@
 import functools
 import json
+import random
 import re
+import shutil
 
 import jsonschema
 import pydantic
 import pytest
+import tokenizers
 from helpers import first, run
-from tiny_models import EOS
+from tiny_models import EOS, TOKENS, byte_level_tokenizer, save_tokenizer
 
-from oddsmith import GuidedDecodingParams, InvalidRequestError, SamplingParams, StructuredOutputsParams
+from oddsmith import LLM, GuidedDecodingParams, InvalidRequestError, SamplingParams, StructuredOutputsParams
 
 
 class Verdict(pydantic.BaseModel):
@@ -89,7 +92,7 @@ def test_raw_logprobs_come_before_the_mask(llm):
         ({"regex": "([0-9"}, "regex that cannot be used"),
         ({"grammar": 'start: "a"\nstart: "b"'}, "grammar that cannot be used"),
         ({"json": {"$ref": "#"}}, "cannot be used"),
-        ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"type": "array", "contains": {}, "x-guidance": {"lenient": True}}}, "contains"),
         ({"json": functools.reduce(lambda inner, _: {"items": inner}, range(5000), {})}, "nested"),
         ({"json": '{"items":' * 100 + "{}" + "}" * 100}, "nested"),
         ({"json": '{"type": '}, "not valid JSON"),
@@ -125,3 +128,39 @@ def test_compiled_grammars_are_cached(llm):
         ["a", "b", "c"], SamplingParams(structured_outputs=StructuredOutputsParams(regex="cached")), use_tqdm=False
     )
     assert compiled.cache_info().misses == before + 1
+
+
+@pytest.fixture(scope="module")
+def tagged(tiny, tmp_path_factory):
+    """Like Qwen3, it has added tokens that look special and are not, and it normalises text."""
+    tokenizer = tokenizers.Tokenizer.from_str(byte_level_tokenizer().to_str())
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("tagged"), dirs_exist_ok=True)
+    save_tokenizer(folder, tokenizer)
+    return LLM(folder)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_text_can_be_forced(tagged, seed):
+    pieces = ["<think>", "</think>", "<s>", "</s>", "e\u0301", " the", "<", "\n", "🦉"]
+    text = "".join(random.Random(seed).choices(pieces, k=6))
+    assert set(texts(tagged, {"choice": [text]}, n=2)) == {text}
+
+
+def test_a_long_forced_text_has_its_usual_tokens(llm):
+    text = " the cat" * 100
+    output = first(llm, "The", structured_outputs={"choice": [text]}, max_tokens=400)
+    assert output.token_ids == [*llm.get_tokenizer().encode(text), EOS]
+
+
+@pytest.mark.parametrize("grammar", ['start: <think> "x" </think> # <think>', 'start: "<think>x" /<\\/think>/'])
+def test_a_grammar_names_an_added_token_or_spells_it(tagged, grammar):
+    output = first(tagged, "The", structured_outputs={"grammar": grammar})
+    assert output.token_ids == [TOKENS, *tagged.get_tokenizer().encode("x"), TOKENS + 1, EOS]
+
+
+@pytest.mark.parametrize("count", [2000, 25000])
+def test_a_long_list_of_choices(llm, count):
+    choices = [f"no{number}" for number in range(count)]
+    assert set(texts(llm, {"choice": choices})) <= set(choices)

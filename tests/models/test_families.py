@@ -94,6 +94,14 @@ def test_family(tmp_path, family, options):
     assert essence(run(LLM(folder), ids(100), seed=0, logprobs=1)) == essence(before)
 
 
+@pytest.mark.parametrize("names", [{}, {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}])
+def test_ministral_has_windows_in_some_layers(tmp_path, names):
+    layers = ["full_attention", "sliding_attention"]
+    file = save_family(tmp_path, "ministral", layer_types=layers, head_dim=10, **WINDOW) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | names))
+    assert_exact(LLM(tmp_path, max_logprobs=-1), Oracle(tmp_path, attn_implementation="eager"), ids(200))
+
+
 def test_max_model_len_picks_longropes_factors(tmp_path):
     folder = save_family(tmp_path, "phi3", rope_parameters=dict(LONGROPE), **TRAINED)
     assert LLM(folder).llm_engine.max_model_len == 128

@@ -1,3 +1,4 @@
+import random
 import shutil
 
 import pytest
@@ -35,6 +36,35 @@ def forced(llm, text, **params):
 def test_stop_strings(llm, params, text, stop_reason):
     whole, _ = forced(llm, "red green blue", **params)
     assert (whole.text, whole.finish_reason, whole.stop_reason) == (text, "stop", stop_reason)
+
+
+@pytest.mark.parametrize(
+    ("params", "text", "stop_reason"),
+    [
+        ({"stop": "<s>"}, "red\n", "<s>"),
+        ({"stop": "\n<s>user"}, "red", "\n<s>user"),
+        ({"stop": "<s>us", "include_stop_str_in_output": True}, "red\nus", "<s>us"),
+        ({"stop": "<s>", "include_stop_str_in_output": True, "skip_special_tokens": False}, "red\n<s>", "<s>"),
+        ({"stop": ["<", ">", "<s>!"]}, "red\nuser blue", None),
+    ],
+)
+def test_stop_strings_that_name_a_special_token(llm, params, text, stop_reason):
+    whole, _ = forced(llm, "red\n<s>user blue", **params)
+    assert (whole.text, whole.stop_reason) == (text, stop_reason)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_hiding_special_tokens_does_not_move_a_stop_that_names_one(llm, seed):
+    rng = random.Random(seed)
+    pieces = [*rng.choices(["<s>", "a", "b", "é"], k=6), "<s>", *rng.choices(["<s>", "a", "b", "é"], k=6)]
+    stop = "".join(pieces[rng.randint(4, 6) : rng.randint(7, 9)])
+    whole, _ = forced(llm, "".join(pieces), stop=stop)
+    assert (whole.text, whole.stop_reason) == ("".join(pieces).split(stop)[0].replace("<s>", ""), stop)
+
+
+def test_a_special_token_as_a_bad_word(llm):
+    params = {"logit_bias": {BOS: 50}, "max_tokens": 1, "seed": 0}
+    assert first(llm, "The", **params).token_ids == [BOS] != first(llm, "The", bad_words=["<s>"], **params).token_ids
 
 
 def test_only_what_could_begin_a_stop_is_held_back(llm):
@@ -90,6 +120,18 @@ def test_a_sentencepiece_style_tokenizer(tiny, tmp_path):
     assert whole.logprobs[0][whole.token_ids[0]].decoded_token == " t"
 
 
+def test_spaces_between_special_tokens(llm, tiny, tmp_path):
+    """As in vLLM: False drops the space that a decoder puts between added tokens, and True never adds one."""
+    model = tokenizers.models.WordLevel({"<s>": 0, "</s>": 1, "The": 2, "cat": 3}, "cat")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.add_tokens(["<a>", "<b>"])
+    words, _ = with_tokenizer(tiny, tmp_path, tokenizer)
+    for spaces, text in [(True, " cat <a> <b> cat"), (False, " cat <a><b> cat")]:
+        params = {"skip_special_tokens": False, "spaces_between_special_tokens": spaces}
+        assert forced(words, "cat<a><b>cat", **params)[0].text == text
+        assert forced(llm, "a<s><s>b", **params)[0].text == "a<s><s>b"
+
+
 def test_one_bos_and_no_hidden_truncation(tiny, tmp_path):
     tokenizer = tokenizers.Tokenizer.from_str(byte_level_tokenizer().to_str())
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
@@ -104,8 +146,8 @@ RICH_TEMPLATE = """{% if tools %}
   {{ tools | tojson(indent=1) }}{{ tools[0] | tojson }}
 {% endif %}
 {% for message in messages %}
-  {% if message.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}
-  {% if message.role == 'system' and not verbose %}{% continue %}{% endif %}
+  {% if message.role == 'critic' %}{{ raise_exception('No critics here') }}{% endif %}
+  {% if message.role == 'system' and not verbose %}{{ message.content }}{% continue %}{% endif %}
   {% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}
 {% endfor %}{{ strftime_now('%Y') | length }}{{ add_generation_prompt }}"""
 
@@ -145,7 +187,9 @@ def test_several_conversations_and_text_parts(llm):
         ([{"role": "user"}], {}, "content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, 'type "text"'),
         (MESSAGES, {"continue_final_message": True}, "add_generation_prompt=False"),
-        ([{"role": "tool", "content": ""}], {"chat_template": RICH_TEMPLATE}, "No tools here"),
+        ([{"role": "critic", "content": ""}], {"chat_template": RICH_TEMPLATE}, "No critics here"),
+        (MESSAGES, {"chat_template": "{{ messages[-1].role }}"}, "leaves out message 0, whose role is 'system'"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], {}, 'has a "name"'),
         (MESSAGES, {"chat_template": "{{ messages.__class__.__mro__ }}"}, "unsafe"),
     ],
 )

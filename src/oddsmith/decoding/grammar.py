@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import llguidance
 
 _Format = Literal["regex", "grammar", "lark", "json_schema"]
+_SPELLED_CHARACTERS = 512
 # Strings, regexes and comments come first, since what looks like a token's name inside them is not one.
 _LARK_PIECE = re.compile(r""""(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>""")
 
@@ -67,7 +68,10 @@ class _Vocabulary:
         self.special_token_ids = list(tokenizer.added_ids(special=True).values())
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.spell(text.decode())
+        """It asks at each step for all the text that a grammar forces, and uses only the first few tokens."""
+        characters = text.decode()
+        start, rest = characters[:_SPELLED_CHARACTERS], characters[_SPELLED_CHARACTERS:]
+        return self._tokenizer.spell(start) + self._tokenizer.spell_bytes(rest.encode())
 
 
 class GrammarCompiler:

@@ -187,17 +187,19 @@ def _close(schema: JsonObject, parts: list[JsonObject]) -> None:
     listed = [name for part in parts for name in _object(part, "properties")]
     required = [str(name) for part in parts for name in _list(part, "required")]
     members = dict.fromkeys(listed + required, True) | _object(schema, "properties")
-    for part in parts:
-        least = part.get("minProperties", 0)
-        if (
-            not isinstance(least, int)
-            or least > len(members)
-            or part.keys() & {"additionalProperties", "const", "enum"}
-        ):
-            return
-        if "patternProperties" in part and part is not schema:
-            return
+    if any(_needs_more(part, len(members), is_whole=len(parts) == 1) for part in parts):
+        return
     if any("properties" in part or "patternProperties" in part for part in parts):
         schema["additionalProperties"] = False
         if members and isinstance(schema.get("properties", {}), dict):
             schema["properties"] = members
+
+
+def _needs_more(part: JsonObject, named: int, is_whole: bool) -> bool:
+    """Whether it may allow or need members that have no name in any schema."""
+    if part.keys() & {"additionalProperties", "const", "enum"}:
+        return True
+    if not is_whole:
+        return bool(part.keys() & {"patternProperties", "minProperties", "maxProperties"})
+    least = part.get("minProperties")
+    return isinstance(least, int) and least > named and "patternProperties" not in part

@@ -131,14 +131,19 @@ class Tokenizer:
         wanted = text.encode()
         # Some tokenizers put a space at the start of a text. After a line break, they do not.
         for lead in ("", "\n"):
-            skipped = len(self.encode(lead, add_special_tokens=False))
-            tokens = self.encode(lead + text, add_special_tokens=False)[skipped:]
+            tokens = self.encode(lead + text, add_special_tokens=False)
+            if lead:
+                del tokens[: len(self.encode(lead, add_special_tokens=False))]
             if b"".join(map(self.visible_bytes, tokens)) == wanted:
                 return tokens
         # The text names a special token, or is one that the tokenizer normalises.
         if middle := len(text) // 2:
             return self.spell(text[:middle]) + self.spell(text[middle:])
-        return [self._token_of_byte[byte] for byte in wanted if byte in self._token_of_byte]
+        return self.spell_bytes(wanted)
+
+    def spell_bytes(self, data: bytes) -> list[int]:
+        """A token for each byte that has one."""
+        return [self._token_of_byte[byte] for byte in data if byte in self._token_of_byte]
 
     @cached_property
     def _token_of_byte(self) -> dict[int, int]:
