@@ -165,8 +165,9 @@ def test_n_texts_return_if_n_exist_and_none_is_spelled_worse_than_usual(llm, ora
 def test_choices_on_a_real_model(smol, prompt, choices):
     encode, eos = smol.get_tokenizer().encode, smol.get_tokenizer().eos_token_id
     usual = smol.loglikelihood([(encode(prompt), [*encode(choice), eos]) for choice in choices])
-    beams = search(smol, prompt, 3, structured_outputs={"choice": choices})
-    assert_same(beams, sorted(((one.token_ids, sum(one.token_logprobs)) for one in usual), key=lambda pair: -pair[1]))
+    expected = sorted(((one.token_ids, sum(one.token_logprobs)) for one in usual), key=lambda pair: -pair[1])
+    assert_same(search(smol, prompt, 3, structured_outputs={"choice": choices}), expected)
+    assert_same(search(smol, prompt, 3, structured_outputs={"regex": "|".join(choices)}, length_penalty=0), expected)
 
 
 def test_a_copy_remembers_whether_length_penalty_was_given(llm):

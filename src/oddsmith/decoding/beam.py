@@ -18,6 +18,8 @@ from oddsmith.decoding.spellings import END, Spellings, sure_endings
 from oddsmith.errors import GenerationError
 from oddsmith.sampling_params import length_penalty_of
 
+_LONGEST_WORD = 64
+
 
 class _Offer(NamedTuple):
     row: NextLogits
@@ -101,6 +103,13 @@ class BeamSearch(Search):
         gains, raw_logprobs = as_logprobs(processed.top_logits, raw), as_logprobs(raw_logits, raw)
         return list(map(_Offer, rows, totals, processed.top_ids, gains, raw_logprobs))
 
+    def _these_tokens(self, sampler: Sampler, row: NextLogits, tokens: list[int]) -> _Offer:
+        known = [token for token in tokens if token < len(row.raw)]  # A tokenizer can know more than its model.
+        ids = np.array([known, known], np.int32)
+        logits = sampler.gather([row.processed, row.raw], ids)
+        gains, raw_logprobs = as_logprobs(logits, sampler.summarize([row.raw], [0], 0))
+        return _Offer(row, self._live[row.continuation], ids[0], gains, raw_logprobs)
+
     def _end_round(self, sampler: Sampler, choices: Choices) -> None:
         offers = [self._offers.pop(beam) for beam in self._live]
         self._take_best(offers)
@@ -108,6 +117,7 @@ class BeamSearch(Search):
             self._take_usual_spellings(sampler, offers, self.controls.spellings)
         if self.controls.grammar:
             self._take_other_texts(sampler, offers)
+            self._take_whole_words(sampler)
 
         moves = {beam: Move(beam, []) for beam in self._live}
         live: dict[Continuation, float] = {}
@@ -148,12 +158,9 @@ class BeamSearch(Search):
     def _take_usual_spellings(self, sampler: Sampler, offers: list[_Offer], spellings: Spellings) -> None:
         """They compete only with each other, since the likelier first token often begins the less likely spelling."""
         usual = []
-        for row, total, *_ in offers:
-            if tokens := [token for token in spellings.after(row.continuation.generated()) if token < len(row.raw)]:
-                ids = np.array([tokens, tokens], np.int32)
-                logits = sampler.gather([row.processed, row.raw], ids)
-                gains, raw_logprobs = as_logprobs(logits, sampler.summarize([row.raw], [0], 0))
-                usual.append(_Offer(row, total, ids[0], gains, raw_logprobs))
+        for offer in offers:
+            if tokens := spellings.after(offer.row.continuation.generated()):
+                usual.append(self._these_tokens(sampler, offer.row, tokens))
         if usual:
             self._take_best(usual)
 
@@ -170,6 +177,16 @@ class BeamSearch(Search):
             if not text.startswith(tuple(texts)) or sure_endings([*texts, text]) > sure:
                 texts.add(_bytes_of(self._take(candidate)))
                 sure = sure_endings(texts)
+
+    def _take_whole_words(self, sampler: Sampler) -> None:
+        """If the grammar can only follow " L" by "ondon", then " London" gets its chance as well."""
+        for candidate, beam in list(self._taken.values()):
+            if beam.finish_reason or not (forced := beam.matcher.forced_bytes()):
+                continue
+            piece = self.controls.text_bytes(candidate.token)
+            for token in self.controls.spell((piece + forced)[:_LONGEST_WORD].decode(errors="ignore"))[:1]:
+                if token != candidate.token and self.controls.text_bytes(token).startswith(piece):
+                    self._take_best([self._these_tokens(sampler, candidate.row, [token])])
 
     def _every_candidate(self, sampler: Sampler, offers: list[_Offer]) -> Iterator[_Candidate]:
         """Those on offer, and then those of ever larger offers."""

@@ -82,6 +82,7 @@ class ControlCompiler:
             token_bytes=self._tokenizer.token_bytes,
             unspaced_ids=frozenset() if keeps_spaces else self._tokenizer.spaced_ids,
             special_stops=self._special_stops(params),
+            spell=self._tokenizer.spell,
             spellings=Spellings(map(self._tokenizer.spell, choices), self._eos_ids) if choices else None,
             can_raise_logits=_can_raise_logits(params),
             can_ban_all=bool(masks_in(params)),

@@ -34,6 +34,7 @@ class Controls:
     """The decoder's space between two of these is left out."""
     special_stops: SpecialStops | None
     """As they stand before the first token."""
+    spell: Callable[[str], list[int]]
     spellings: Spellings | None
     """Of the choices of a beam search."""
     can_raise_logits: bool

@@ -52,6 +52,11 @@ class Matcher:
         allowed = guess[: trial.try_consume_tokens(guess)] if guess else []
         return [*allowed, *trial.compute_ff_tokens()][:most]
 
+    def forced_bytes(self) -> bytes:
+        """What must come next, whichever tokens spell it."""
+        forced: bytes = self._matcher.deep_copy().compute_ff_bytes()
+        return forced
+
     def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
