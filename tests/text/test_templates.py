@@ -120,7 +120,7 @@ def test_the_older_form_of_a_call(render):
 
 def test_call_ids_of_nine_characters_still_pair_up(render):
     template = """{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}{{ call.function }}{% endfor %}
-        {% for id in [m.tool_call_id] if m.role == 'tool' else (m.tool_calls or []) | map(attribute='id') %}
+        {% for id in ([m.tool_call_id] if m.role == 'tool' else m.tool_calls | map(attribute='id')) %}
         {{ '[' + id + ']' if id | length == 9 else raise_exception('Nine, please') }}{% endfor %}{% endfor %}"""
     ids = ["chatcmpl-tool-1", "chatcmpl-tool-2", "abcDEF123"]
     turns = [message for id in ids for message in (calling(id), {"role": "tool", "content": "", "tool_call_id": id})]
