@@ -97,6 +97,7 @@ def test_raw_logprobs_come_before_the_mask(llm):
         ({"json": '{"items":' * 100 + "{}" + "}" * 100}, "nested"),
         ({"json": '{"type": '}, "not valid JSON"),
         ({"regex": "a" * 300_000}, "max_grammar_bytes"),
+        ({"grammar": 'start: "' + '\\"' * 100_000}, "cannot be used"),
         ({"choice": []}, "at least one"),
         ({}, "exactly one"),
         ({"regex": "a", "choice": ["a"]}, "got regex and choice"),

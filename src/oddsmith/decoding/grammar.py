@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 _Format = Literal["regex", "grammar", "lark", "json_schema"]
 _SPELLED_CHARACTERS = 512
 # Strings, regexes and comments come first, since what looks like a token's name inside them is not one.
-_LARK_PIECE = re.compile(r""""(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>""")
+# They match even if they are never closed, which keeps the search linear.
+_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*"?|(?:#|//).*|/(?:\\.|[^/\\])+/?|<[^<>\s]+>')
 
 
 def _brief(message: object) -> str:
