@@ -14,6 +14,7 @@ from oddsmith.models.source import ModelSource
 from oddsmith.sampling_params import SamplingParams
 
 _DEFAULT_CACHE_BYTES = 4 << 30
+CACHE_REMEDY = "Raise kv_cache_memory_bytes, or fix a shorter context with max_model_len"
 _GENERATION_KEYS = {
     "max_new_tokens": "max_tokens",
     **{key: key for key in ("temperature", "top_k", "top_p", "min_p", "skip_special_tokens")},
@@ -43,7 +44,12 @@ class EngineConfig:
     sampling_defaults: JsonObject
     block_bytes: int
     num_blocks: int
+    spare_memory: int
+    """What is left beside the weights."""
+    context_length: int
+    """From the options and the model alone. Windows, truncation and the length of outputs follow this."""
     max_model_len: int
+    """As much of the context as the cache holds. It may decide what is refused, but never a result."""
     notes: tuple[str, ...]
     """What the user should be told of these choices."""
 
@@ -54,6 +60,15 @@ class EngineConfig:
     @property
     def vocab_size(self) -> int:
         return self.model.size.vocab_size
+
+    def check_cache_holds(self, prompt_length: int, max_tokens: int) -> None:
+        if prompt_length + max_tokens > self.max_model_len:
+            output = f" and up to {max_tokens} of output (max_tokens)" if max_tokens else ""
+            raise InvalidRequestError(
+                f"The cache holds {self.max_model_len} tokens of the model's context of {self.context_length}, too few "
+                f"for {prompt_length} tokens of text{output}. {CACHE_REMEDY}={self.max_model_len} or less.",
+                "prompt" if prompt_length >= self.max_model_len else "max_tokens",
+            )
 
 
 def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineConfig:
@@ -71,7 +86,8 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
     max_model_len = min(wanted_length, num_blocks * BLOCK_SIZE)
     if max_model_len < wanted_length:
         notes.append(
-            f"max_model_len is {max_model_len}, all that the cache holds. Raise kv_cache_memory_bytes for more."
+            f"max_model_len is {max_model_len}, all that the cache holds, so a request that could need more of the "
+            f"model's {wanted_length} tokens is refused. {CACHE_REMEDY}."
         )
 
     return EngineConfig(
@@ -79,9 +95,11 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
         model=facts.source,
         backend=backend,
         eos_ids=tuple(token for token in facts.eos_ids if 0 <= token < size.vocab_size),
-        sampling_defaults=_sampling_defaults(facts.generation_config, args.override_generation_config or {}),
+        sampling_defaults=sampling_defaults(facts.generation_config, args.override_generation_config or {}),
         block_bytes=block_bytes,
         num_blocks=num_blocks,
+        spare_memory=free,
+        context_length=wanted_length,
         max_model_len=max_model_len,
         notes=tuple(notes),
     )
@@ -121,7 +139,13 @@ def _num_blocks(args: EngineArgs, backend: BackendConfig, free: int, block_bytes
     return budget // block_bytes
 
 
-def _sampling_defaults(generation_config: JsonObject, override: JsonObject) -> JsonObject:
+def cache_share(alone: EngineConfig, engines: int) -> int:
+    """The size of the cache for each of so many engines on one host. Half of its memory is left for their weights."""
+    least = ceil_div(alone.args.max_model_len or 1, BLOCK_SIZE) * alone.block_bytes
+    return min(alone.num_blocks * alone.block_bytes, max(least, alone.spare_memory // 2 // engines))
+
+
+def sampling_defaults(generation_config: JsonObject, override: JsonObject) -> JsonObject:
     for key in override:
         check.one_of("override_generation_config", key, _GENERATION_KEYS)
     values = {**generation_config, **override}
