@@ -46,7 +46,7 @@ class _Settings(NamedTuple):
 class Frontend:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, compiler: ControlCompiler) -> None:
         self._config, self._args, self._compiler = config, config.args, compiler
-        self._prompts = PromptReader(tokenizer, config.vocab_size, config.max_model_len)
+        self._prompts = PromptReader(tokenizer, config.vocab_size, config.context_length)
         self._ids = itertools.count()
         # The system's source has no state for forked workers to share.
         self._seeds = secrets.SystemRandom() if self._args.seed is None else random.Random(self._args.seed % 2**64)
@@ -127,7 +127,9 @@ class Frontend:
         params = settings.params
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **tokenization}
         text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
-        room = self._config.max_model_len - len(ids)
+        room = self._config.context_length - len(ids)
+        max_tokens = room if params.max_tokens is None else min(room, int(params.max_tokens))
+        self._config.check_cache_holds(len(ids), max_tokens)
         return Request(
             id=next(self._ids),
             caller=caller,
@@ -137,7 +139,7 @@ class Frontend:
             params=params,
             seed=self._seeds.getrandbits(53) if params.seed is None else params.seed,  # Survives JSON's floats.
             priority=check.priority(ask.priority),
-            max_tokens=room if params.max_tokens is None else min(room, int(params.max_tokens)),
+            max_tokens=max_tokens,
             stop_tokens=settings.stop_tokens,
             report=settings.report,
             prompt_report=settings.prompt_report,
