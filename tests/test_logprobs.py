@@ -155,7 +155,7 @@ def test_scoring_memory_does_not_grow_with_length_times_vocabulary(tmp_path, mon
 
 @pytest.mark.parametrize(
     ("context", "continuation", "split"),
-    [("The keeper", " rose at five", "The keeper"), ("The keeper ", "rose", "The keeper"), ("", "The cat", "<s>")],
+    [("The keeper", " rose at five", "The keeper"), ("The keeper\n", "rose", "The keeper\n"), ("", "The cat", "<s>")],
 )
 def test_loglikelihood(llm, oracle, context, continuation, split):
     (result,) = llm.loglikelihood([(context, continuation)], use_tqdm=False)

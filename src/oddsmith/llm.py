@@ -1,6 +1,5 @@
 """The offline front door, with vLLM's signatures."""
 
-import itertools
 import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from oddsmith.analysis import scoring
+from oddsmith.analysis.passages import Passage
+from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
@@ -42,6 +42,7 @@ class LLM:
     def __init__(self, model: NameOrPath, **options: Any) -> None:
         self._engine = LocalEngine(EngineArgs(model, **options))
         self.llm_engine: LLMEngine = AttachedLLMEngine(self._engine)
+        self._scorer = Scorer(self._engine.config, self._engine.tokenizer)
         self._lock = threading.Lock()
 
     def get_tokenizer(self) -> Tokenizer:
@@ -142,22 +143,20 @@ class LLM:
         self, requests: Iterable[tuple[str | Sequence[int], str | Sequence[int]]], *, use_tqdm: Progress = True
     ) -> list[LoglikelihoodOutput]:
         """Scores each (context, continuation). A context that several share is computed once."""
-        return self._score([scoring.pair_window(self.get_tokenizer(), pair) for pair in requests], use_tqdm)
+        passages = [self._scorer.pair(*_as_pair(request)) for request in requests]
+        outputs = self._score(passages, use_tqdm)
+        return Results(passage.read(outputs) for passage in passages)
 
     def perplexity(
         self, texts: Prompt | Iterable[Prompt], *, stride: int | None = None, use_tqdm: Progress = True
     ) -> list[PerplexityOutput]:
         """Scores every token of each text. Past the context length, a window moves on `stride` tokens at a time."""
-        length = self._engine.config.max_model_len
-        stride = check.integer("stride", length - 1 if stride is None else stride, 1, length - 1)
-        tokenizer = self.get_tokenizer()
-        windows = [list(scoring.rolling_windows(tokenizer, text, length, stride)) for text in _as_prompts(texts)]
-        scores = iter(self._score(list(itertools.chain(*windows)), use_tqdm))
-        return Results(scoring.join_windows(list(itertools.islice(scores, len(own)))) for own in windows)
+        passages = [self._scorer.text(text, stride) for text in _as_prompts(texts)]
+        outputs = self._score(passages, use_tqdm)
+        return Results(passage.read_perplexity(outputs) for passage in passages)
 
-    def _score(self, windows: list[scoring.Window], use_tqdm: Progress) -> list[LoglikelihoodOutput]:
-        outputs = self._run([window.ask() for window in windows], use_tqdm)
-        return Results(window.read(output) for window, output in zip(windows, outputs, strict=True))
+    def _score(self, passages: list[Passage], use_tqdm: Progress) -> Iterator[RequestOutput]:
+        return iter(self._run([ask for passage in passages for ask in passage.asks()], use_tqdm))
 
     def _asks(self, prompts: Sequence[object], params: object, priority: object) -> list[Ask]:
         count = len(prompts)
@@ -179,6 +178,11 @@ class LLM:
                 outputs[index] = output
                 count(output)
         return Results(outputs[index] for index in range(len(asks)))
+
+
+def _as_pair(request: object) -> list[object]:
+    parts = check.items("requests", request)
+    return parts if len(parts) == 2 else check.refuse("requests", request, "(context, continuation) pairs")
 
 
 def _as_prompts(prompts: object) -> list[object]:

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -15,6 +16,7 @@ from jobs import ERROR, assert_same_as_generate, read_everywhere, run_job, write
 
 from oddsmith.data import EngineProcessorConfig, build_llm_processor, build_processor, read_provenance
 from oddsmith.data.postprocess import Postprocessor
+from oddsmith.data.processor import map_on_actors
 from oddsmith.data.schema import empty_value, output_types
 
 TIMING = ("batch_uuid", "time_taken_llm", "metrics")
@@ -129,6 +131,34 @@ def test_the_command_gives_the_same_file_on_ray(ray, tiny, tmp_path, monkeypatch
     flags = ["--seed", 0, "--max-tokens", 4, "--logprobs", 2, "--ray", "--concurrency", 2]
     cli("batch", tiny, source, tmp_path / "ray.parquet", *flags)
     assert read_everywhere(tmp_path / "ray.parquet") == run_job(tiny, source, sampling={"max_tokens": 4, "logprobs": 2})
+
+
+def test_generating_by_a_generation_config_and_scoring_the_result(ray, llm, tiny, tmp_path):
+    model = str(shutil.copytree(tiny, tmp_path / "model"))
+    (tmp_path / "model" / "generation_config.json").write_text(json.dumps({"top_k": 2, "max_new_tokens": 3}))
+
+    def rows(given, preprocess=None, **fields):
+        processor = build_processor(EngineProcessorConfig(model_source=model, **fields), preprocess)
+        return processor(ray.data.from_items(given)).take_all()
+
+    (unasked,) = rows([{"prompt": "The cat"}], engine_kwargs={"device": "auto"})
+    (asked,) = rows([{"prompt": "The cat"}], engine_kwargs={"generation_config": "auto"})
+    assert (json.loads(unasked["params"]), json.loads(asked["params"])) == ({}, {"max_tokens": 3, "top_k": 2})
+
+    given = {name: asked[name] for name in ("prompt", "prompt_token_ids", "generated_tokens", "generated_text")}
+    pick = lambda row: {"text": "A"} if row["id"] else {}  # noqa: E731
+    tokens, text = by_id(rows([given | {"id": id} for id in range(2)], pick, task_type="score"))
+    (expected,) = llm.loglikelihood([(asked["prompt_token_ids"], asked["generated_tokens"])])
+    assert (tokens["cumulative_logprob"], text["perplexity"]) == (expected.logprob, llm.perplexity("A")[0].perplexity)
+
+
+def test_an_accelerator_is_given_to_the_engine(ray):
+    class Dataset:
+        def map_batches(self, actor, fn_constructor_kwargs, num_gpus=0, **_):
+            return fn_constructor_kwargs["config"].engine_kwargs.get("device"), num_gpus
+
+    config = EngineProcessorConfig(model_source="any", accelerator_type="L4")
+    assert map_on_actors(Dataset(), object, config) in [("cuda", 1), ("mps", 0)]
 
 
 def test_a_block_of_failed_rows_has_the_schema_of_good_ones():

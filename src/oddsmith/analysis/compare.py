@@ -1,14 +1,15 @@
 """Walks two sides along one text."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 
 from tqdm import tqdm
 
-from oddsmith.analysis import scoring
 from oddsmith.analysis.compare_remote import Remote
 from oddsmith.analysis.compare_sides import Local, different_vocabularies
 from oddsmith.analysis.compare_tally import Tally
+from oddsmith.analysis.windows import windows_along
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.config import check_option_names
@@ -19,6 +20,7 @@ _WINDOW = 2048
 _PIECE_CHARACTERS, _OVERLAP = 1 << 16, 64
 _BOUNDS = ["mean_kl", "max_kl", "max_logprob_diff_any_token"]
 Named = tuple[str, JsonObject]
+_log = logging.getLogger("oddsmith")
 
 
 def is_url(name: str) -> bool:
@@ -69,10 +71,12 @@ def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: 
     """Each side is a name and its options. The text comes in parts, and `length` is that of a window."""
     local, sides = _open(a, b)
     longest = min(side.context_length for side in sides)
+    if not length and longest < min(_WINDOW, local.context_length - 1):  # A server's limit may follow its memory.
+        _log.warning("The shorter context sets the window to %d tokens. Pass --window to fix it.", longest)
     length = check.integer("--window", length or min(_WINDOW, longest), 2, longest)
     tally = Tally(local.tokenizer, worst)
     with tqdm(unit="token", disable=None, leave=False) as bar:
-        for window in scoring.windows_along(local.tokenizer, _tokens(local.tokenizer, text), length, length - 1):
+        for window in windows_along(local.start_token, _tokens(local.tokenizer, text), length, length - 1):
             scored = window.token_ids[window.context_length :]
             rows = [side.rows(window) for side in sides]
             for token, one, other in zip(scored, *rows, strict=True):

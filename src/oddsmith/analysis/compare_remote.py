@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import httpx2
 
 from oddsmith.analysis.compare_sides import Listed, Local, different_vocabularies
-from oddsmith.analysis.scoring import Window
+from oddsmith.analysis.windows import Window
 from oddsmith.base import checks as check
 from oddsmith.errors import InvalidRequestError, OddsmithError, first_line
 from oddsmith.text.tokenizer import Tokenizer

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from oddsmith.analysis.scoring import Window
+from oddsmith.analysis.scoring import start_token
+from oddsmith.analysis.windows import Window
 from oddsmith.base.arrays import Floats
 from oddsmith.base.json_data import JsonObject
 from oddsmith.config import EngineArgs
@@ -24,14 +25,15 @@ class Local:
         # Only a few rows of a result are ever held, so its limit does not apply.
         fixed: JsonObject = {"max_logprobs": -1, "max_result_bytes": 2**62, "enable_prefix_caching": True}
         self.name, self._engine = model, LocalEngine(EngineArgs(model, **options | fixed))
-        self.tokenizer, self.context_length = self._engine.tokenizer, self._engine.config.max_model_len
+        self.tokenizer, self.context_length = self._engine.tokenizer, self._engine.config.context_length
+        self.start_token = start_token(self._engine.config, self.tokenizer)
 
     def rows(self, window: Window) -> Iterator[Floats]:
         """A few positions at a time, each request going on from the cache of the last."""
         self._engine.reset_prefix_cache()
         for start in range(window.context_length, len(window.token_ids), _ROWS_AT_ONCE):
-            part = Window(window.token_ids[: start + _ROWS_AT_ONCE], start, top=-1)
-            ((_, output),) = self._engine.run(self._engine.admit_final([part.ask()]))
+            part = Window(window.token_ids[: start + _ROWS_AT_ONCE], start)
+            ((_, output),) = self._engine.run(self._engine.admit_final([part.ask(top=-1)]))
             full = part.scores(output).arrays.full
             assert full is not None
             yield from full

@@ -20,7 +20,7 @@ def batch(
     model: options.Model,
     source: Annotated[Path, typer.Argument(metavar="IN", help=".jsonl, .csv, .tsv, .parquet or .txt")],
     target: Annotated[Path, typer.Argument(metavar="OUT", help=".parquet or .jsonl")],
-    score: Annotated[bool, typer.Option("--score", help="Score each row's text, and generate nothing.")] = False,
+    score: Annotated[bool, typer.Option("--score", help="Score each row's completion, or its text.")] = False,
     classify: Annotated[bool, typer.Option("--classify", help="Weigh each row's labels against each other.")] = False,
     label: Annotated[list[str] | None, typer.Option(help="Classify, with this as a label. Repeatable.")] = None,
     column: Annotated[str | None, typer.Option(help="The column that has the text.")] = None,
@@ -34,6 +34,7 @@ def batch(
     engine: JsonObject,
 ) -> None:
     """Continue, score or classify each row of a file. The same command resumes a stopped job."""
+    from oddsmith.data.generation_config import generation_defaults
     from oddsmith.data.table_job import Recipe, TableJob
     from oddsmith.data.tasks import check_fields
 
@@ -50,7 +51,10 @@ def batch(
     if classify or label:
         recipe.task = "classify"
     check_fields(recipe.task, fields, args.max_logprobs)
+    defaults = generation_defaults(model, engine, recipe.task)
+    recipe.generation_defaults = {name: value for name, value in defaults.items() if name not in fields}
     if recipe.task == "generate":
+        options.over_defaults(defaults, fields, _MAX_TOKENS)  # A conflict between them would fail every row.
         fields.setdefault("max_tokens", max(_MAX_TOKENS, fields.get("min_tokens", 0)))
     counts = TableJob(source, target, args, recipe, concurrency or int(on_ray), print_note).run(overwrite)
     raise typer.Exit(counts.errors == counts.rows)

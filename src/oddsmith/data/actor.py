@@ -10,12 +10,14 @@ import numpy as np
 import orjson
 
 from oddsmith.base.checks import shown
-from oddsmith.base.machine import usable_cores
 from oddsmith.data.arrow_types import Table
 from oddsmith.data.blocks import in_blocks
 from oddsmith.data.config import EngineProcessorConfig
+from oddsmith.data.generation_config import generation_defaults
+from oddsmith.data.placement import share_node
 from oddsmith.data.postprocess import Postprocessor
 from oddsmith.data.schema import ERROR, Row, kept_name, with_provenance
+from oddsmith.data.scored_columns import without_rivals
 from oddsmith.data.worker import InputRow, Worker, stable_hash
 from oddsmith.errors import GenerationError, InvalidRequestError
 
@@ -47,7 +49,8 @@ class EngineActor:
         neighbours: int,
     ) -> None:
         self._config, self._preprocess = config, preprocess
-        self._worker = Worker[_Prepared](share_cores(config, neighbours), {})
+        defaults = generation_defaults(config.model_source, config.engine_kwargs, config.task_type)
+        self._worker = Worker[_Prepared](share_node(config, neighbours), defaults)
         keeps_errors = config.should_continue_on_error
         self._postprocessor = Postprocessor(postprocess, self._worker.types, config.output_types, keeps_errors)
 
@@ -89,10 +92,5 @@ class EngineActor:
             prepared = row | self._preprocess(dict(row)) if self._preprocess else row
         except Exception as error:
             return InputRow(_Prepared(row, row), identity, error)
-        return InputRow(_Prepared(row, prepared), identity, prepared)
-
-
-def share_cores(config: EngineProcessorConfig, neighbours: int) -> EngineProcessorConfig:
-    """For one of `neighbours` actors on this node."""
-    threads = {"num_threads": max(1, usable_cores() // neighbours)}
-    return config.model_copy(update={"engine_kwargs": threads | config.engine_kwargs})
+        cells = without_rivals(row, prepared) if self._config.task_type == "score" else prepared
+        return InputRow(_Prepared(row, prepared), identity, cells)

@@ -123,5 +123,11 @@ class EngineProcessorConfig(_Config):
                     warn_not_a_stage(f"{name}.{option}")
         check_option_names("engine_kwargs", self.engine_kwargs)
         # Checked here, where the user sees it, and not first in an actor.
-        self.engine_kwargs = changed(EngineArgs(self.model_source, **self.engine_kwargs))
+        args = EngineArgs(self.model_source, **self.engine_kwargs)
+        if self.accelerator_type and (args.device == "cpu" or args.backend == "native" or args.quantization):
+            allowed = 'None where device="cpu", backend="native" or quantization keeps the model on the CPU'
+            check.refuse("accelerator_type", self.accelerator_type, allowed)
+        # A job uses no generation config unasked, so "auto" is no default here.
+        asked = {"generation_config": args.generation_config} if self.engine_kwargs.get("generation_config") else {}
+        self.engine_kwargs = changed(args) | asked
         return self

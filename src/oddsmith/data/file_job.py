@@ -15,6 +15,7 @@ from oddsmith.config import EngineArgs
 from oddsmith.data.journal import Counts, Journal, digest, open_journal
 from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
+from oddsmith.engine.resolve import CACHE_REMEDY
 from oddsmith.errors import InvalidRequestError
 
 # The most finished work that a kill can lose.
@@ -44,7 +45,7 @@ class FileJob(ABC):
         return sum(1 for _ in self.reader)
 
     @abstractmethod
-    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[FinishedRows]: ...
+    def blocks(self, records: Numbered, seed: int, journal: Journal) -> Iterator[FinishedRows]: ...
 
     @abstractmethod
     def assemble(self, journal: Journal, *drafts: Path) -> None:
@@ -86,12 +87,15 @@ class FileJob(ABC):
         if done == total:
             return
         seed = journal.seed if self.args.seed is None else self.args.seed
-        blocks = self.blocks(itertools.islice(enumerate(self.reader), done, None), seed, journal.started)
+        blocks = self.blocks(itertools.islice(enumerate(self.reader), done, None), seed, journal)
         # Rows finish in bursts, so the rate is taken over the whole run.
         with tqdm(total=total, initial=done, unit="row", smoothing=0, dynamic_ncols=True) as bar:
             for rows, errors, tokens, payload in blocks:
                 if self._stamp() != stamp:
                     raise InvalidRequestError(f"{self.reader.path} changed while the job ran. Run it again.")
+                # With more memory the row would not fail, and memory must not decide what the output holds.
+                if shortage := next((error for error in errors if CACHE_REMEDY in error), None):
+                    raise InvalidRequestError(f"{shortage} With a larger cache, the same command will resume.")
                 journal.append(Counts(rows, len(errors), tokens), payload)
                 for error in errors[: max(0, _ERRORS_SHOWN - shown)]:
                     with bar.external_write_mode():

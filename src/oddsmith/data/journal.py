@@ -24,6 +24,8 @@ FORMAT_VERSION = 1
 _HEAD = struct.Struct("<QQQQI")  # The counts, then the payload's length, then a CRC-32 of those and the payload.
 _STATE, _BLOCKS, _STAGED, _PUBLISHING = "job.json", "blocks", "staged", "publishing"
 _FREE_TO_CHANGE = {name for name, option in declared(EngineArgs).items() if not option.changes_results}
+# Version 0.1.0 did not record these. Its jobs go on without them, so that all their rows are made alike.
+_RECORDED_LATER = {"generation_defaults"}
 
 
 class Counts(NamedTuple):
@@ -66,6 +68,8 @@ class Journal:
                 "time": int(time.time()),
             }
             _write_whole(folder / _STATE, json.dumps(state))
+        self.settings: Row = state["settings"]
+        """As they were when the job began."""
         self.seed: int = state["seed"]
         self.started: int = state["time"]
         self.counts, end = Counts(), 0
@@ -79,7 +83,8 @@ class Journal:
         try:
             state: Row = json.loads((self._folder / _STATE).read_bytes())
             earlier = state["settings"]
-            compared = [key for key in {**earlier, **settings} if key not in _FREE_TO_CHANGE]
+            free = _FREE_TO_CHANGE | (_RECORDED_LATER - earlier.keys())
+            compared = [key for key in {**earlier, **settings} if key not in free]
             changed = [key for key in compared if earlier.get(key) != settings.get(key)]
             if state["version"] > FORMAT_VERSION:
                 reason = "is from a later version of Oddsmith"

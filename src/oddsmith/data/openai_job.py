@@ -123,8 +123,8 @@ class OpenAIJob(FileJob):
     def settings(self) -> Row:
         return {"command": "run-batch", "served_model_name": self._names}
 
-    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[FinishedRows]:
-        answers = _Answerer(self.args, self._names, seed, started).run(records)
+    def blocks(self, records: Numbered, seed: int, journal: Journal) -> Iterator[FinishedRows]:
+        answers = _Answerer(self.args, self._names, seed, journal.started).run(records)
         for block in in_blocks(answers, CHECKPOINT_SECONDS):
             yield FinishedRows(
                 rows=len(block),

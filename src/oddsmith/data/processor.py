@@ -1,12 +1,12 @@
 """The engine as a step of a Ray Data pipeline."""
 
-import math
 from typing import Any, TypeAlias
 
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.data.actor import EngineActor, RowFunction
 from oddsmith.data.config import EngineProcessorConfig, warn_not_a_stage
+from oddsmith.data.placement import place
 from oddsmith.data.ray_start import start_ray
 
 Dataset: TypeAlias = Any
@@ -20,16 +20,12 @@ def map_on_actors(dataset: Dataset, actor: type, config: EngineProcessorConfig, 
     import ray
 
     fewest, most = config.concurrency if isinstance(config.concurrency, tuple) else (config.concurrency,) * 2
-    cpus = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")] or [1]
-    neighbours = math.ceil(most / len(cpus))
-    # Reading and writing need a whole CPU, and hang without one. The engine's threads do not follow the reservation.
-    resources = {"num_cpus": math.floor(100 * min(1, max(0, min(cpus) - 1) / neighbours)) / 100}
-    if str(config.engine_kwargs.get("device")).startswith("cuda") or config.accelerator_type:
-        resources["num_gpus"] = 1
+    placement = place(config, most, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    config = config.model_copy(update={"engine_kwargs": config.engine_kwargs | {"device": placement.device}})
     optional = {name: getattr(config, name) for name in ("accelerator_type", "runtime_env")}
     return dataset.map_batches(
         actor,
-        fn_constructor_kwargs={"config": config, "neighbours": neighbours, **arguments},
+        fn_constructor_kwargs={"config": config, "neighbours": placement.neighbours, **arguments},
         batch_size=config.batch_size,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
@@ -40,7 +36,8 @@ def map_on_actors(dataset: Dataset, actor: type, config: EngineProcessorConfig, 
             enable_true_multi_threading=True,
         ),
         max_task_retries=_MAX_TASK_RETRIES,
-        **resources,
+        num_cpus=placement.num_cpus,
+        num_gpus=placement.num_gpus,
         **{name: value for name, value in optional.items() if value is not None},
     )
 

@@ -7,7 +7,7 @@ import math
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
@@ -17,24 +17,25 @@ import pyarrow.parquet
 from oddsmith.base.json_data import json_safe
 from oddsmith.base.options import changed
 from oddsmith.config import EngineArgs
-from oddsmith.data.actor import share_cores
 from oddsmith.data.arrow_types import Table
 from oddsmith.data.blocks import in_blocks
 from oddsmith.data.column_types import ColumnTypes, as_array
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.file_job import CHECKPOINT_SECONDS, FileJob, FinishedRows, Numbered
 from oddsmith.data.journal import Journal
+from oddsmith.data.placement import share_node
 from oddsmith.data.processor import map_on_actors
 from oddsmith.data.ray_start import start_ray
 from oddsmith.data.readers import Reader, Record, as_python, format_of
 from oddsmith.data.schema import ERROR, Row, kept_name, output_types, provenance_of, sidecar, with_provenance
+from oddsmith.data.scored_columns import CONTEXTS, CONTINUATIONS, OF_EARLIER_JOBS, POSSIBLE_REPLIES
 from oddsmith.data.worker import InputRow, Worker
 from oddsmith.errors import InvalidRequestError
 
 # The columns that can hold a row's text. The first is the task's own, and `text` or `prompt` may stand in for it.
 _TEXT_COLUMNS: dict[Task, list[str]] = {
     "generate": ["prompt", "text", "messages", "tokenized_prompt"],
-    "score": ["text", "prompt", "messages", "continuation"],
+    "score": ["text", "prompt", "messages", *CONTINUATIONS],
     "classify": ["context", "prompt", "text", "messages"],
 }
 _OTHER_COLUMNS = ["context", "labels", "sampling_params", "tokenization_kwargs"]
@@ -52,19 +53,19 @@ class Recipe:
     chat: bool = False
     system: str | None = None
     labels: list[str] | None = None
+    generation_defaults: Row = field(default_factory=dict)
+    """What a generation config sets, and no flag does."""
 
     def columns(self) -> list[str]:
         return [self.column] if self.column else _TEXT_COLUMNS[self.task]
 
     def request(self, cells: Row) -> Row:
+        if self.task == "score":
+            return self._to_score(cells)
         row = {name: as_python(cells[name]) for name in (*self.columns(), *_OTHER_COLUMNS) if name in cells}
         own = _TEXT_COLUMNS[self.task][0]
         sources = [self.column] if self.column else [own, "prompt", "text"]
         row[own] = next((row[name] for name in sources if name in row), None)
-        if row.get("continuation") == "":  # An empty cell.
-            del row["continuation"]
-        elif "continuation" in row:
-            row.setdefault("context", row[own])
         if self.chat and row[own] is not None and not row.get("messages"):
             opening = [] if self.system is None else [{"role": "system", "content": self.system}]
             row["messages"] = [*opening, {"role": "user", "content": row[own]}]
@@ -72,12 +73,20 @@ class Recipe:
             row["labels"] = self.labels
         return row
 
+    def _to_score(self, cells: Row) -> Row:
+        if self.column:
+            named = {"text": cells.get(self.column), "sampling_params": cells.get("sampling_params")}
+        else:
+            read = {*CONTEXTS, *CONTINUATIONS, *POSSIBLE_REPLIES, *OF_EARLIER_JOBS, "sampling_params"}
+            named = {name: cell for name, cell in cells.items() if name in read}
+        return {name: as_python(cell) for name, cell in named.items()}
+
 
 class _Tables:
     """Gives the engine's columns, as Arrow tables. In a Ray job, this is the actor."""
 
     def __init__(self, config: EngineProcessorConfig, neighbours: int, sampling: Row, impossible: float) -> None:
-        self._worker = Worker[None](share_cores(config, neighbours), sampling, impossible)
+        self._worker = Worker[None](share_node(config, neighbours), sampling, impossible)
         source = self._worker.provenance | {"engine": config.engine_kwargs, "sampling_params": sampling}
         self._schema = with_provenance(pa.schema(self._worker.types), source)
 
@@ -103,7 +112,11 @@ class TableJob(FileJob):
         self._inputs: Row = {}
 
     def settings(self) -> Row:
-        return {"command": "batch", **{name: value for name, value in vars(self._recipe).items() if value}}
+        settings = {"command": "batch", **{name: value for name, value in vars(self._recipe).items() if value}}
+        if self._recipe.task == "score" and not self._recipe.column:
+            # Version 0.1.0 scored the prompt beside these, and its rows must not be mixed with ours.
+            settings["scored_columns"] = sorted(self._inputs.keys() & {*CONTINUATIONS} - {"continuation"}) or None
+        return settings | {"generation_defaults": self._recipe.generation_defaults}
 
     def survey(self) -> int:
         stored, seen, total = self.reader.stored_types(), ColumnTypes(), 0
@@ -123,7 +136,10 @@ class TableJob(FileJob):
                 self.note(f"The input's column {name} is kept as {kept}, since the output has one of that name.")
         return total
 
-    def blocks(self, records: Numbered, seed: int, started: int) -> Iterator[FinishedRows]:
+    def blocks(self, records: Numbered, seed: int, journal: Journal) -> Iterator[FinishedRows]:
+        defaults = journal.settings.get("generation_defaults", {})
+        if defaults != self._recipe.generation_defaults:
+            self.note("An earlier version began this job without its generation config, so it goes on without.")
         config = EngineProcessorConfig(
             model_source=str(self.args.model),
             engine_kwargs=changed(self.args) | {"seed": seed},
@@ -131,7 +147,7 @@ class TableJob(FileJob):
             concurrency=self._actors or 1,
         )
         options: Row = {
-            "sampling": self._recipe.sampling,
+            "sampling": self._recipe.sampling | defaults,
             "impossible": json_safe(-math.inf) if self._as_json else -math.inf,
         }
         waiting = deque[Record]()

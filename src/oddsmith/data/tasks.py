@@ -1,28 +1,29 @@
 """What is asked of the engine for one row, and the columns that its outputs become."""
 
-import dataclasses
-import itertools
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from oddsmith.analysis import scoring
+from oddsmith.analysis.passages import Passage
+from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.positions import as_positions
 from oddsmith.data.row_params import nested_cell, sampling_fields
 from oddsmith.data.schema import Row
+from oddsmith.data.scored_columns import scored_columns
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatOptions, ChatPrompt, awaiting_reply, chat_prompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
-from oddsmith.outputs import CompletionOutput, RequestOutput, perplexity_of
+from oddsmith.outputs import CompletionOutput, RequestOutput, window_scores
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.chat import read_template
 from oddsmith.text.tokenizer import Tokenizer
+
+_SCORING_FIELDS = {"logprobs", "prompt_logprobs", "entropy", "detokenize"}
 
 
 class RowTask(NamedTuple):
@@ -39,7 +40,7 @@ def check_fields(task: Task, fields: Row, max_logprobs: int) -> None:
     """What can be said of a row's sampling fields without the model."""
     if task == "classify" and fields:
         check.refuse("sampling_params", fields, "left out when rows are classified")
-    if task == "score" and (others := fields.keys() - {"logprobs", "prompt_logprobs", "entropy", "detokenize"}):
+    if task == "score" and (others := fields.keys() - _SCORING_FIELDS):
         allowed = "logprobs, prompt_logprobs, entropy or detokenize when rows are scored"
         check.refuse("sampling_params", min(others), allowed)
     for name in fields.keys() & {"logprobs", "prompt_logprobs"}:
@@ -57,13 +58,17 @@ class TaskMaker:
     ) -> None:
         self._engine, self._tokenizer, self._config = engine, tokenizer, config
         self._defaults, self._impossible = defaults, impossible
+        self._scorer = Scorer(engine, tokenizer)
         template = config.chat_template_stage.chat_template
         self._template = template and read_template(template)
 
     def task(self, row: Row, seed: int) -> RowTask:
         """`seed` is for a row that sets none."""
         check.absent(multimodal_data=row.get("multimodal_data"))
-        fields = self._defaults | sampling_fields(row)
+        own = sampling_fields(row)
+        if self._config.task_type == "score" and row.get("generated_tokens") is not None:
+            own = {name: own[name] for name in own.keys() & _SCORING_FIELDS}  # The others made those tokens.
+        fields = self._defaults | own
         check_fields(self._config.task_type, fields, self._engine.args.max_logprobs)
         match self._config.task_type:
             case "generate":
@@ -124,51 +129,58 @@ class TaskMaker:
 
         return RowTask([Ask(prompt, params)], columns, tokenization)
 
-    def _to_score(self, row: Row) -> tuple[list[int], list[scoring.Window], list[int]]:
-        """All of the row's tokens, the windows that cover them, and the positions that count."""
-        if (messages := self._messages(row)) is not None:
-            ids, positions = scoring.assistant_turns(self._tokenizer, self._render, messages)
-            return ids, [scoring.Window(ids[: positions[-1] + 1], positions[0])], positions
-        if row.get("continuation") is not None:
-            context = "" if row.get("context") is None else row["context"]
-            windows = [scoring.pair_window(self._tokenizer, (context, row["continuation"]))]
-        elif row.get("text") is not None:
-            length = self._engine.max_model_len
-            windows = list(scoring.rolling_windows(self._tokenizer, row["text"], length, length - 1))
-        else:
-            raise _missing("text, a context and a continuation, or messages")
-        first, *rest = windows
-        ids = [*first.token_ids, *(token for window in rest for token in window.token_ids[window.context_length :])]
-        return ids, windows, list(range(first.context_length, len(ids)))
+    def _passage(self, row: Row) -> Passage:
+        messages = self._messages(row)
+        scored, context = scored_columns(row | {"messages": messages})
+        if scored == "generated_tokens":
+            return self._generated(row)
+        if messages is None:
+            if scored in ("text", "prompt"):
+                return self._scorer.text(row[scored])
+            return self._scorer.pair(row[context] if context else "", row[scored])
+        if scored == "messages":
+            return self._scorer.conversation(self._render, messages)
+        if awaiting_reply(messages)["continue_final_message"]:
+            raise InvalidRequestError(f"Both {scored} and the assistant's last turn could be scored. Keep one.")
+        return self._scorer.pair(self._awaiting_reply(messages), row[scored])
+
+    def _generated(self, row: Row) -> Passage:
+        """The very tokens that an earlier job wrote, which its text might not encode to."""
+        prompt, tokens = (
+            check.token_ids(name, nested_cell(row, name)) for name in ("prompt_token_ids", "generated_tokens")
+        )
+        if not tokens:
+            raise InvalidRequestError("generated_tokens is empty, so there is nothing to score.")
+        if row.get("scored_positions") is not None and prompt[-len(tokens) :] == tokens:  # Scoring joined the two.
+            prompt = prompt[: -len(tokens)]
+        spellings = (b"".join(map(one, tokens)) for one in (self._tokenizer.visible_bytes, self._tokenizer.token_bytes))
+        if not any(text.decode(errors="replace").startswith(row.get("generated_text") or "") for text in spellings):
+            raise InvalidRequestError(
+                "generated_tokens do not spell generated_text in this model's vocabulary. "
+                "To score the text, drop the column generated_tokens."
+            )
+        return self._scorer.pair(prompt, tokens)
 
     def _score(self, row: Row, fields: Row) -> RowTask:
         count = fields.get("prompt_logprobs", fields.get("logprobs"))
-        ids, windows, positions = self._to_score(row)
-        wanted = {name: fields[name] for name in ("entropy", "detokenize") if name in fields}
-        asks = [
-            Ask(window.token_ids, dataclasses.replace(window.params, prompt_logprobs=count or 0, **wanted))
-            for window in windows
-        ]
-        kept = np.array(positions, int) - windows[0].context_length
+        passage = self._passage(row)
 
         def columns(outputs: list[RequestOutput]) -> Row:
-            parts = [window.scores(output) for window, output in zip(windows, outputs, strict=True)]
-            total = math.fsum(np.concatenate([part.arrays.chosen for part in parts])[kept].tolist())
-            listed = None
+            result, listed = passage.read(iter(outputs)), None
             if count is not None or fields.get("entropy"):
-                entries = list(itertools.chain(*(self._positions(part) or () for part in parts)))
-                listed = [entries[at] for at in kept]
+                listed = [entry for part in window_scores(result) for entry in self._positions(part) or ()]
             return {
-                "prompt_token_ids": ids,
-                "cumulative_logprob": total,
-                "perplexity": perplexity_of(total, len(positions)),
-                "is_greedy": bool((np.concatenate([part.arrays.ranks for part in parts])[kept] == 1).all()),
-                "num_scored_tokens": len(positions),
-                "scored_positions": positions,
+                "prompt_token_ids": passage.token_ids,
+                "cumulative_logprob": result.logprob,
+                "perplexity": result.perplexity,
+                "is_greedy": result.is_greedy,
+                "num_scored_tokens": len(passage.positions),
+                "scored_positions": list(passage.positions),
                 "logprobs": listed,
             }
 
-        return RowTask(asks, columns)
+        wanted = {name: fields[name] for name in ("entropy", "detokenize") if name in fields}
+        return RowTask(passage.asks(count or 0, **wanted), columns)
 
     def _classify(self, row: Row) -> RowTask:
         labels = check.phrases("labels", check.items("labels", nested_cell(row, "labels")), 4096, check.INT32_MAX)
@@ -176,21 +188,21 @@ class TaskMaker:
             raise _missing("at least one label")
         context = row.get("context")
         if (messages := self._messages(row)) is not None:
-            context = self._awaiting_reply(messages).token_ids(self._tokenizer)
+            context = self._awaiting_reply(messages)
         elif context is None:
             raise _missing("a context, or messages")
-        windows = [scoring.pair_window(self._tokenizer, (context, label)) for label in labels]
+        rivals = self._scorer.labels(context, labels)
 
         def columns(outputs: list[RequestOutput]) -> Row:
-            totals = np.array([window.read(output).logprob for window, output in zip(windows, outputs, strict=True)])
+            totals = np.array(rivals.read(iter(outputs)))
             shares = np.exp(totals - np.logaddexp.reduce(totals))
             return {
-                "prompt_token_ids": windows[0].token_ids[: windows[0].context_length],
+                "prompt_token_ids": rivals.context_ids,
                 "predicted_label": labels[totals.argmax()],
                 "label_scores": [
-                    {"label": label, "logprob": total, "probability": share}
+                    {"label": label, "logprob": max(total, self._impossible), "probability": share}
                     for label, total, share in zip(labels, totals.tolist(), shares.tolist(), strict=True)
                 ],
             }
 
-        return RowTask([window.ask() for window in windows], columns)
+        return RowTask(rivals.asks(), columns)

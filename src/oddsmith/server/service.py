@@ -7,15 +7,18 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from typing import TypeVar
 
 import orjson
 
-from oddsmith.analysis import scoring
+from oddsmith.analysis.passages import Passage
+from oddsmith.analysis.scoring import Scorer
 from oddsmith.base.checks import in_bytes, shown
 from oddsmith.base.json_data import JsonObject
 from oddsmith.decoding.request import Request
 from oddsmith.errors import GenerationError, InvalidRequestError
+from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol.replies import Reply, envelope, reply_to, usage
@@ -166,11 +169,19 @@ class Service:
                 ending = [error_body(error)]
             yield b"".join(map(_event, ending)) + b"data: [DONE]\n\n"
 
-    def _admit_pairs(self, body: LoglikelihoodRequest) -> tuple[list[scoring.Window], list[Request]]:
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.engine.config, self.tokenizer)
+
+    def _admit_pairs(self, body: LoglikelihoodRequest) -> tuple[list[Passage], list[Request]]:
         try:
-            windows = [scoring.pair_window(self.tokenizer, (pair.context, pair.continuation)) for pair in body.requests]
-            asks = [window.ask(body.cache_salt, body.priority or 0) for window in windows]
-            return windows, self.engine.admit(asks)
+            passages = [self._scorer.pair(pair.context, pair.continuation) for pair in body.requests]
+            asks = [
+                Ask({"prompt_token_ids": ask.prompt, "cache_salt": body.cache_salt}, ask.params, body.priority or 0)
+                for passage in passages
+                for ask in passage.asks()
+            ]
+            return passages, self.engine.admit(asks)
         except InvalidRequestError as error:
             error.param = "priority" if error.param == "priority" else "requests"
             raise
@@ -178,10 +189,11 @@ class Service:
     async def loglikelihood(self, body: LoglikelihoodRequest, request_id: str | None) -> AsyncGenerator[bytes, None]:
         about = self._envelope(f"score-{request_id or uuid.uuid4().hex}", body.model)
         self._check_fan_out(len(body.requests), "requests")
-        windows, requests = await self.off_the_loop(lambda: self._admit_pairs(body))
+        passages, requests = await self.off_the_loop(lambda: self._admit_pairs(body))
         with self._reserving(requests, 0):
             outputs = await self._final_outputs(requests)
-            data = [{"index": i, **asdict(window.read(outputs[i]))} for i, window in enumerate(windows)]
+            unread = iter(outputs)
+            data = [{"index": index, **asdict(passage.read(unread))} for index, passage in enumerate(passages)]
             tokens = sum(len(output.prompt_token_ids) for output in outputs)
             cached = sum(output.num_cached_tokens for output in outputs)
             yield orjson.dumps({**about, "object": "list", "data": data, "usage": usage(tokens, 0, cached)})

@@ -1,0 +1,59 @@
+"""What each Ray actor reserves, and what its engine then uses. The two must agree."""
+
+import importlib.util
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from oddsmith.base.machine import usable_cores
+from oddsmith.config import EngineArgs
+from oddsmith.data.config import EngineProcessorConfig
+from oddsmith.engine.resolve import cache_share
+from oddsmith.engine.startup import configure
+
+_GPU = "mps" if sys.platform == "darwin" else "cuda"
+
+
+class Placement(NamedTuple):
+    device: str
+    num_cpus: float
+    num_gpus: int
+    neighbours: int
+    """The most actors that one node should get."""
+
+
+def place(config: EngineProcessorConfig, actors: int, nodes: Sequence[Mapping[str, float]]) -> Placement:
+    """`nodes` has the resources of each node of the cluster."""
+    gpu_nodes = [node for node in nodes if node.get("GPU")]
+    device = _device(config, bool(gpu_nodes))
+    # An autoscaler may yet bring a CUDA device.
+    num_gpus = 1 if device.startswith("cuda") or (device != "cpu" and gpu_nodes) else 0
+    hosts = gpu_nodes if num_gpus and gpu_nodes else nodes
+    cpus = [node["CPU"] for node in hosts if node.get("CPU")] or [1]
+    neighbours = math.ceil(actors / len(cpus))
+    # Reading and writing need a whole CPU, and hang without one. The engine's threads do not follow the reservation.
+    num_cpus = math.floor(100 * min(1, max(0, min(cpus) - 1) / neighbours)) / 100
+    return Placement(device, num_cpus, num_gpus, neighbours)
+
+
+def _device(config: EngineProcessorConfig, cluster_has_gpus: bool) -> str:
+    """Settled here, since an engine that chose for itself could take a GPU that Ray has given to another."""
+    args = EngineArgs(config.model_source, **config.engine_kwargs)
+    if args.device is not None and args.device != "auto":
+        return args.device
+    if config.accelerator_type:
+        return _GPU
+    wants_gpu = args.device == "auto" or args.backend == "torch" or args.model_impl == "transformers"
+    can_use_gpu = args.backend != "native" and not args.quantization and importlib.util.find_spec("torch")
+    return _GPU if wants_gpu and can_use_gpu and cluster_has_gpus else "cpu"
+
+
+def share_node(config: EngineProcessorConfig, neighbours: int) -> EngineProcessorConfig:
+    """For one of `neighbours` actors on this node. Options that the user set are kept."""
+    shares = {"num_threads": max(1, usable_cores() // neighbours)}
+    if neighbours > 1 and "kv_cache_memory_bytes" not in config.engine_kwargs:
+        alone, _ = configure(EngineArgs(config.model_source, **config.engine_kwargs))
+        if not alone.backend.on_cuda:  # Each has a device of its own.
+            shares["kv_cache_memory_bytes"] = cache_share(alone, neighbours)
+    return config.model_copy(update={"engine_kwargs": shares | config.engine_kwargs})

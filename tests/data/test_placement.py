@@ -1,0 +1,48 @@
+import pytest
+
+from oddsmith import EngineArgs
+from oddsmith.backends import choice
+from oddsmith.data import EngineProcessorConfig
+from oddsmith.data.placement import place, share_node
+from oddsmith.engine.startup import configure
+
+CPUS, MIXED = [{"CPU": 8}], [{"CPU": 8}, {"CPU": 4, "GPU": 2}]
+
+
+@pytest.mark.parametrize(
+    ("options", "accelerator", "nodes", "gpus"),
+    [
+        ({}, "L4", MIXED, 1),
+        ({"device": "auto"}, "L4", CPUS, 1),
+        ({"device": "cuda"}, None, CPUS, 1),
+        ({"device": "auto"}, None, MIXED, 1),
+        ({"backend": "torch"}, None, MIXED, 1),
+        ({"device": "auto"}, None, CPUS, 0),
+        ({"device": "auto", "quantization": "int8"}, None, MIXED, 0),
+        ({}, None, MIXED, 0),
+    ],
+)
+def test_a_gpu_is_used_just_when_it_is_reserved(options, accelerator, nodes, gpus):
+    placement = place(
+        EngineProcessorConfig(model_source="any", engine_kwargs=options, accelerator_type=accelerator), 2, nodes
+    )
+    assert placement.num_gpus == gpus
+    assert placement.device in (("cuda", "mps") if gpus else ("cpu",))
+    assert placement.neighbours == (1 if nodes is MIXED and not gpus else 2)
+
+
+@pytest.mark.parametrize("options", [{"device": "cpu"}, {"backend": "native"}, {"quantization": "int8"}])
+def test_an_accelerator_that_would_lie_idle_is_refused(options):
+    with pytest.raises(ValueError, match="accelerator_type"):
+        EngineProcessorConfig(model_source="any", engine_kwargs=options, accelerator_type="L4")
+
+
+@pytest.mark.parametrize("actors", [2, 3, 16])
+def test_actors_split_a_nodes_memory(tiny, monkeypatch, actors):
+    monkeypatch.setattr(choice, "available_memory", lambda: 1 << 30)
+    shared = share_node(EngineProcessorConfig(model_source=str(tiny)), actors)
+    config, _ = configure(EngineArgs(tiny, **shared.engine_kwargs))
+    assert 0.45 < actors * config.num_blocks * config.block_bytes / (1 << 30) <= 0.5
+
+    chosen = EngineProcessorConfig(model_source=str(tiny), engine_kwargs={"kv_cache_memory_bytes": 900 << 20})
+    assert share_node(chosen, actors).engine_kwargs["kv_cache_memory_bytes"] == 900 << 20
