@@ -70,7 +70,7 @@ def test_a_tools_answer_is_never_taken_for_the_assistants(tmp_path):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
     messages = conversation({"content": "", "tool_calls": [call]})
     messages += [{"role": "tool", "tool_call_id": "1", "content": "7"}, {"role": "assistant", "content": "Seven"}]
-    assert "rewrites message 1" in scored_turns(tmp_path, "gemma4_v5", [messages])
+    assert "rewrites message 1" in scored_turns(tmp_path, "gemma4_v5", [messages + conversation("A")])
 
 
 def test_weights_that_cannot_be_honoured_are_refused(tiny, tmp_path):

@@ -57,6 +57,7 @@ def test_ambiguous_columns_are_refused(llm, tiny, tmp_path):
         ({"prompt": "A", "completion": "B", **generated}, "completion, generated_tokens"),
         ({"prompt": "A", "generated_text": "From another vocabulary", **generated}, "do not spell"),
         ({"prompt": "A", "messages": HELLO, "completion": "B"}, "messages, prompt"),
+        ({"prompt": "A", "completion": 4}, "completion must be text"),
     ]
     source = write_jsonl(tmp_path / "in.jsonl", [row for row, _ in cases])
     for row, (_, named) in zip(run_job(tiny, source, "score"), cases, strict=True):

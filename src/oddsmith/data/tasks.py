@@ -36,6 +36,16 @@ def _missing(columns: str) -> InvalidRequestError:
     return InvalidRequestError(f"The row needs {columns}.", "prompt")
 
 
+def _text_cell(row: Row, name: str) -> str | list[int]:
+    cell = row[name]
+    if isinstance(cell, str):
+        return cell
+    try:
+        return check.token_ids(name, cell)
+    except InvalidRequestError:
+        check.refuse(name, cell, "text or token ids. A conversation belongs in the column messages")
+
+
 def check_fields(task: Task, fields: Row, max_logprobs: int) -> None:
     """What can be said of a row's sampling fields without the model."""
     if task == "classify" and fields:
@@ -134,15 +144,16 @@ class TaskMaker:
         scored, context = scored_columns(row | {"messages": messages})
         if scored == "generated_tokens":
             return self._generated(row)
-        if messages is None:
-            if scored in ("text", "prompt"):
-                return self._scorer.text(row[scored])
-            return self._scorer.pair(row[context] if context else "", row[scored])
         if scored == "messages":
-            return self._scorer.conversation(self._render, messages)
+            return self._scorer.conversation(self._render, check.items("messages", messages))
+        text = _text_cell(row, scored)
+        if scored in ("text", "prompt"):
+            return self._scorer.text(text)
+        if messages is None:
+            return self._scorer.pair(_text_cell(row, context) if context else "", text)
         if awaiting_reply(messages)["continue_final_message"]:
             raise InvalidRequestError(f"Both {scored} and the assistant's last turn could be scored. Keep one.")
-        return self._scorer.pair(self._awaiting_reply(messages), row[scored])
+        return self._scorer.pair(self._awaiting_reply(messages), text)
 
     def _generated(self, row: Row) -> Passage:
         """The very tokens that an earlier job wrote, which its text might not encode to."""
