@@ -68,7 +68,7 @@ def test_just_the_turns_with_weight_are_scored(tmp_path, family, ending):
 
 def test_a_tools_answer_is_never_taken_for_the_assistants(tmp_path):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
-    messages = conversation({"content": "", "tool_calls": [call]})
+    messages = conversation({"content": "", "reasoning_content": "Hm", "tool_calls": [call]})
     messages += [{"role": "tool", "tool_call_id": "1", "content": "7"}, {"role": "assistant", "content": "Seven"}]
     assert "rewrites message 1" in scored_turns(tmp_path, "gemma4_v5", [messages + conversation("A")])
 
