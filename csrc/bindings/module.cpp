@@ -34,6 +34,7 @@ std::vector<std::string> supported_isas() {
 }
 
 void define(nb::module_& module) {
+  nb::set_leak_warnings(false);  // An engine that a daemon thread holds at exit is no leak.
   module.def("supported_isas", supported_isas);
   nb::class_<ThreadPool> pool(module, "ThreadPool");
   pool.def("__init__", init_pool).def("touch", touch_memory, "memory"_a.noconvert());

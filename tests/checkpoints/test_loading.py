@@ -124,7 +124,9 @@ def test_options_of_vllm_are_logged_and_unknown_ones_refused(tiny, caplog):
 def test_a_small_cache_shortens_the_context_and_says_so(llm, caplog):
     small = with_blocks(llm, 3)
     assert "max_model_len is 48" in caplog.text
-    assert len(first(small, ids(40), max_tokens=None, ignore_eos=True).token_ids) == 8
+    cut = first(small, ids(40), max_tokens=None, ignore_eos=True)
+    assert (cut.finish_reason, "max_model_len=48" in cut.stop_reason) == ("error", True)
+    assert first(small, ids(40), max_tokens=None, forced_token_ids=[5, 1]).finish_reason == "stop"
 
 
 def test_generation_config(folder, tiny):

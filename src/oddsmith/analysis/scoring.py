@@ -16,17 +16,15 @@ from oddsmith.outputs import PerplexityOutput
 from oddsmith.text.tokenizer import Tokenizer
 
 
-def start_token(config: EngineConfig, tokenizer: Tokenizer) -> int | None:
+def start_token(tokenizer: Tokenizer) -> int | None:
     """What a text with no context follows: BOS, or else EOS, as in lm-evaluation-harness."""
-    # Qwen's tokenizer says that it has no BOS, though the model's config.json names one.
-    disowned = config.model.checkpoint.tokenizer_files.json("tokenizer_config.json").get("bos_token", "") is None
-    return tokenizer.eos_token_id if disowned or tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
 
 class Scorer:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._length = tokenizer, config.context_length
-        self._start = start_token(config, tokenizer)
+        self._start = start_token(tokenizer)
         self._overlaps = OverlapFinder(tokenizer, config.vocab_size)
 
     def text(self, text: object, stride: object = None) -> Passage:

@@ -10,6 +10,7 @@ from oddsmith.base.arrays import Floats
 from oddsmith.decoding.grammar import Matcher
 from oddsmith.decoding.request import Request
 from oddsmith.decoding.spellings import Spellings
+from oddsmith.errors import GenerationError
 from oddsmith.logprobs import LogprobArrays
 from oddsmith.text.detokenizer import Detokenizer, SpecialStops
 
@@ -96,6 +97,8 @@ class Continuation:
         if is_stop:
             self.finish_reason, self.stop_reason = "stop", request.stop_tokens[token]
         elif self.num_generated == request.max_tokens:
+            if request.cache_shortage:
+                raise GenerationError(request.cache_shortage)
             self.finish_reason = "length"
 
         checked = len(self.detokenizer.text)

@@ -34,6 +34,8 @@ class Request:
     """The ids that end a continuation, each with its `stop_reason`."""
     report: Report | None
     prompt_report: Report | None
+    cache_shortage: str | None = None
+    """If the cache has lowered `max_tokens`, reaching that is an error, with this message."""
 
     @cached_property
     def prompt_array(self) -> Indexes:

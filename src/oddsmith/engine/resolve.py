@@ -61,14 +61,15 @@ class EngineConfig:
     def vocab_size(self) -> int:
         return self.model.size.vocab_size
 
-    def check_cache_holds(self, prompt_length: int, max_tokens: int) -> None:
-        if prompt_length + max_tokens > self.max_model_len:
-            output = f" and up to {max_tokens} of output (max_tokens)" if max_tokens else ""
-            raise InvalidRequestError(
-                f"The cache holds {self.max_model_len} tokens of the model's context of {self.context_length}, too few "
-                f"for {prompt_length} tokens of text{output}. {CACHE_REMEDY}={self.max_model_len} or less.",
-                "prompt" if prompt_length >= self.max_model_len else "max_tokens",
-            )
+    def cache_shortage(self, prompt_length: int, max_tokens: int) -> str | None:
+        """What to tell a request that could outgrow the cache."""
+        if prompt_length + max_tokens <= self.max_model_len:
+            return None
+        output = f" and up to {max_tokens} of output (max_tokens)" if max_tokens else ""
+        return (
+            f"The cache holds {self.max_model_len} tokens of the model's context of {self.context_length}, too few "
+            f"for {prompt_length} tokens of text{output}. {CACHE_REMEDY}={self.max_model_len} or less."
+        )
 
 
 def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineConfig:
@@ -86,8 +87,8 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
     max_model_len = min(wanted_length, num_blocks * BLOCK_SIZE)
     if max_model_len < wanted_length:
         notes.append(
-            f"max_model_len is {max_model_len}, all that the cache holds, so a request that could need more of the "
-            f"model's {wanted_length} tokens is refused. {CACHE_REMEDY}."
+            f"max_model_len is {max_model_len}, all that the cache holds, so a request that needs more of the "
+            f"model's {wanted_length} tokens fails. {CACHE_REMEDY}."
         )
 
     return EngineConfig(

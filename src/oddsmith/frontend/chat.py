@@ -27,9 +27,6 @@ class ChatPrompt:
     text: str
     cache_salt: str | None = None
 
-    def token_ids(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.encode(self.text, add_special_tokens=False)
-
 
 def chat_prompt(
     tokenizer: Tokenizer, messages: object, variables: object = None, **options: Unpack[ChatOptions]

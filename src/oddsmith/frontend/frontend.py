@@ -129,7 +129,11 @@ class Frontend:
         text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
         room = self._config.context_length - len(ids)
         max_tokens = room if params.max_tokens is None else min(room, int(params.max_tokens))
-        self._config.check_cache_holds(len(ids), max_tokens)
+        if shortage := self._config.cache_shortage(len(ids), max_tokens):
+            # A sample fails only if it gets that far. Beams are ranked by where they might end.
+            max_tokens = self._config.max_model_len - len(ids)
+            if max_tokens < 1 or params.use_beam_search:
+                raise InvalidRequestError(shortage, "prompt" if max_tokens < 1 else "max_tokens")
         return Request(
             id=next(self._ids),
             caller=caller,
@@ -140,6 +144,7 @@ class Frontend:
             seed=self._seeds.getrandbits(53) if params.seed is None else params.seed,  # Survives JSON's floats.
             priority=check.priority(ask.priority),
             max_tokens=max_tokens,
+            cache_shortage=shortage,
             stop_tokens=settings.stop_tokens,
             report=settings.report,
             prompt_report=settings.prompt_report,

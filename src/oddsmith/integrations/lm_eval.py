@@ -84,7 +84,7 @@ class OddsmithLM(TemplateLM):  # type: ignore[misc]
         # As with the harness's vLLM model, a task's settings are not mixed with the model's unasked.
         self._llm = _ConfiguredLLM(pretrained, device=device, **{"generation_config": "vllm", **options})
         self._config, self.tokenizer = self._llm.config, self._llm.get_tokenizer()
-        self._name, self._prefix = str(pretrained), start_token(self._config, self.tokenizer)
+        self._name, self._prefix = str(pretrained), start_token(self.tokenizer)
         if prefix_token_id is not None:
             self._prefix = check.integer("prefix_token_id", prefix_token_id, 0, self._config.vocab_size - 1)
         # The harness does not count the last token, which is scored but is not an input. The engine does.

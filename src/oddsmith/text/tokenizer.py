@@ -53,9 +53,9 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     def _named_token(self, name: str, config: Mapping[str, object]) -> tuple[str | None, int | None]:
-        """GPT-2, for one, gives only an id, in the model's own config."""
+        """GPT-2, for one, gives only an id, in the model's own config. A null, as in Qwen's, outranks that."""
         token_id = config.get(f"{name}_id")
-        if name not in self._named and isinstance(token_id, int) and 0 <= token_id <= check.INT32_MAX:
+        if name not in config and isinstance(token_id, int) and 0 <= token_id <= check.INT32_MAX:
             self._named[name] = self._tokenizer.id_to_token(token_id) or ""
         token = self._named.get(name) or None
         return token, self._tokenizer.token_to_id(token) if token else None
