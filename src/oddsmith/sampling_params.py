@@ -305,12 +305,8 @@ class SamplingParams(options.Options):
         """Pickles by cloudpickle, so that lambdas, closures and local classes reach another process."""
         import cloudpickle
 
-        fields, pickled = options.changed(self), {}
-        if not isinstance(self.max_tokens, _DefaultLength):  # A chosen 16 is not the default one.
-            fields["max_tokens"] = self.max_tokens
-        if self.length_penalty is not _DEFAULT_PENALTY:
-            fields["length_penalty"] = self.length_penalty
-        for name, value in fields.items():
+        pickled = {}
+        for name, value in chosen_fields(self).items():
             try:
                 pickled[name] = cloudpickle.dumps(value)
             except Exception as error:
@@ -322,6 +318,16 @@ class SamplingParams(options.Options):
 
 def _unpickle(cls: type[SamplingParams], pickled: dict[str, bytes]) -> SamplingParams:
     return cls(**{name: pickle.loads(value) for name, value in pickled.items()})
+
+
+def chosen_fields(params: SamplingParams) -> JsonObject:
+    """The keywords that rebuild `params`. Two fields mean something else when their default value is asked for."""
+    fields = options.changed(params)
+    if not isinstance(params.max_tokens, _DefaultLength):
+        fields["max_tokens"] = params.max_tokens
+    if params.length_penalty is not _DEFAULT_PENALTY:
+        fields["length_penalty"] = params.length_penalty
+    return fields
 
 
 def for_chat(params: SamplingParams) -> SamplingParams:

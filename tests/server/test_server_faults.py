@@ -65,7 +65,7 @@ def guarded(tiny):
         {"structured_outputs": {"structural_tag": "x"}},
         {"guided_regex": "a", "guided_choice": ["a"]},
         {"response_format": {"type": "json_schema"}},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "contains": {}}}}},
         {"vllm_xargs": {"dry_multiplier": -1}},
         {"logits_processors": ["os.system"]},
         {"suffix": "end"},

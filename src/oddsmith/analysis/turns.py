@@ -10,7 +10,7 @@ from oddsmith.base.json_data import JsonObject
 from oddsmith.base.sequences import shared_length
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt
-from oddsmith.text.chat import message_text
+from oddsmith.text.messages import message_text
 from oddsmith.text.tokenizer import Tokenizer
 
 Render = Callable[..., ChatPrompt]

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -32,9 +33,12 @@ def inspect(
     if file and text is not None:
         raise InvalidRequestError("Give a text or --file, not both.")
     terminal.check_page(page, file)
-    if text and len(text) < 256 and "\0" not in text and Path(text[:200]).is_file():
+    if text and os.path.isfile(text):
         terminal.print_note(f"Inspecting {text!r} as it stands. To read the file of that name, use --file.")
-    content = read_text(file) if file else options.texts_or_stdin(None if text is None else [text])[0]
+    if file:
+        content = read_text(file)
+    else:
+        (content,) = options.texts_or_stdin(None if text is None else [text])
     if not content:
         raise InvalidRequestError(f"{file or 'The text'} is empty, so there is nothing to inspect.")
     result = score_text(LocalEngine(EngineArgs(model, **engine)), content, alternatives)

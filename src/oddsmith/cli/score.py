@@ -12,6 +12,10 @@ from oddsmith.cli import options, terminal
 from oddsmith.errors import InvalidRequestError
 
 
+def _quoted_start(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
 @options.with_flags(engine=options.ENGINE)
 def score(
     model: options.Model,
@@ -30,7 +34,9 @@ def score(
 
     if context is not None and stride is not None:
         raise InvalidRequestError("--stride applies to whole texts, so it cannot go with --context.")
-    sources = [("text", text, text) for text in (options.texts_or_stdin(texts) if texts or not file else [])]
+    sources = []
+    if texts or not file:
+        sources += [("text", text, text) for text in options.texts_or_stdin(texts)]
     sources += [("file", str(path), read_text(path)) for path in file or ()]
     for _, name, text in sources:
         if not text:
@@ -51,7 +57,7 @@ def score(
                 {kind: name, "perplexity": perplexity if math.isfinite(perplexity) else None, **asdict(result)}
             )
             continue
-        label = name if kind == "file" else repr(name if len(name) <= 60 else name[:57] + "...")
+        label = name if kind == "file" else _quoted_start(name)
         greedy = " (greedy)" if getattr(result, "is_greedy", False) else ""
         terminal.write(f"{result.logprob:12.4f} {len(result.token_ids):7} {perplexity:11.3f}  {label}{greedy}\n")
         if not tokens:

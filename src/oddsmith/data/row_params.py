@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from oddsmith.base import checks as check
-from oddsmith.base.options import changed, declared
+from oddsmith.base.options import declared
 from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError, first_line
-from oddsmith.sampling_params import SamplingParams
+from oddsmith.sampling_params import SamplingParams, chosen_fields
 
 _FIELDS = declared(SamplingParams)
 _INTEGERS = {name for name, option in _FIELDS.items() if option.kind.plain_type is int}
@@ -34,7 +34,9 @@ def nested_cell(row: Row, name: str) -> Any:
     """A list or a dict, which may also come as JSON text. None if the row has none."""
     value = row.get(name)
     try:
-        return (json.loads(value) if value.strip() else None) if isinstance(value, str) else _plain(value)
+        if not isinstance(value, str):
+            return _plain(value)
+        return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{name} is not valid JSON: {first_line(error)}.", name) from None
 
@@ -43,7 +45,7 @@ def sampling_fields(row: Row) -> Row:
     """The keywords of `SamplingParams` that a row sets."""
     given = nested_cell(row, "sampling_params")
     if isinstance(given, SamplingParams):
-        return changed(given)
+        return chosen_fields(given)
     fields = {name: v for name, v in check.mapping("sampling_params", given or {}).items() if v is not None}
     for name, value in fields.items():
         if name not in _FIELDS:
@@ -58,12 +60,12 @@ def sampling_fields(row: Row) -> Row:
 
 
 def as_text(params: SamplingParams) -> str:
-    """The fields that are not at their defaults, as JSON."""
+    """The fields that were chosen, as JSON."""
 
     def spelled(value: object) -> object:
         if dataclasses.is_dataclass(value):
             return {name: field for name, field in vars(value).items() if field not in (None, False)}
         return getattr(value, "__qualname__", None) or type(value).__qualname__
 
-    fields = {name: value for name, value in changed(params).items() if name not in ("seed", "output_kind")}
+    fields = {name: value for name, value in chosen_fields(params).items() if name not in ("seed", "output_kind")}
     return json.dumps(fields, default=spelled, skipkeys=True)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
 from typing import Annotated
 
 import orjson
@@ -58,13 +57,7 @@ class _Routes:
         return self._deliver(body, self._service.generate(body, request_id))
 
     async def loglikelihood(self, body: requests.LoglikelihoodRequest, request_id: RequestId = None) -> Response:
-        async def scores() -> AsyncGenerator[bytes, None]:
-            await self._service.off_the_loop(lambda: self._service.limits.check_pairs(body.requests))
-            async with aclosing(self._service.loglikelihood(body, request_id)) as parts:
-                async for part in parts:
-                    yield part
-
-        return self._deliver(body, scores())
+        return self._deliver(body, self._service.loglikelihood(body, request_id))
 
     async def _computed(self, work: Callable[[], object]) -> AsyncGenerator[bytes, None]:
         yield await self._service.off_the_loop(lambda: orjson.dumps(work()))

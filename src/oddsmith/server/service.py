@@ -99,9 +99,8 @@ class Service:
 
     def _checked_json_logprobs(self, body: CompletionRequest | ChatRequest, requests: list[Request]) -> int:
         copies = 1
-        if isinstance(
-            body, CompletionRequest
-        ):  # Each choice repeats the prompt's scores, and does so twice under echo.
+        if isinstance(body, CompletionRequest):
+            # Each choice repeats the prompt's scores, and does so twice under echo.
             copies = requests[0].params.n * (2 if body.echo else 1)
         entries = sum(_json_logprobs(request, copies) for request in requests)
         if body.logprobs_format == "base64":
@@ -174,6 +173,7 @@ class Service:
         return Scorer(self.engine.config, self.tokenizer)
 
     def _admit_pairs(self, body: LoglikelihoodRequest) -> tuple[list[Passage], list[Request]]:
+        self.limits.check_pairs(body.requests)
         try:
             passages = [self._scorer.pair(pair.context, pair.continuation) for pair in body.requests]
             asks = [

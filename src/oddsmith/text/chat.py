@@ -14,7 +14,6 @@ from oddsmith.base.files import read_text
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.text.fitting import fit
 from oddsmith.text.messages import Chat, read_chat
-from oddsmith.text.messages import message_text as message_text
 
 if TYPE_CHECKING:
     import jinja2
