@@ -25,7 +25,7 @@ COMMITS = {"main": "a" * 40, "other": "b" * 40}
 def hub(tiny, tmp_path_factory):
     """As on the Hub, anyone may list a gated model's files, and reading them needs the token."""
     other = tmp_path_factory.mktemp("other")
-    tiny_models.save_tokenizer(other, template="the other revision")
+    tiny_models.save_tokenizer(other, template="the other revision: {{ messages[0].content }}")
     folders = {COMMITS["main"]: tiny, COMMITS["other"]: other}
 
     class Handler(http.server.BaseHTTPRequestHandler):
