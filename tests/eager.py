@@ -3,13 +3,13 @@
 from oddsmith.backends.interface import Batch, CacheLayout, KVPages
 from oddsmith.backends.native.backend import NativeBackend
 from oddsmith.backends.native.kernels import Kernels
-from oddsmith.backends.weights import Weight
+from oddsmith.backends.weights import FloatWeight
 
 FORMATS = {"uint16": "bfloat16", "float16": "float16", "float32": "float32"}
 
 
 def weights(*parts):
-    return [Weight(FORMATS[part.dtype.name], part) for part in parts]
+    return [FloatWeight(FORMATS[part.dtype.name], part) for part in parts]
 
 
 class Eager:

@@ -18,7 +18,7 @@ from tiny_models import save_family, save_gpt2
 
 from oddsmith import LLM, AsyncLLM, SamplingParams
 from oddsmith.backends.interface import BLOCK_SIZE, Batch, CacheLayout, KVPages, Span
-from oddsmith.backends.weights import Weight
+from oddsmith.backends.weights import FloatWeight
 from oddsmith.engine import startup
 
 pytest.importorskip("triton")
@@ -51,7 +51,7 @@ def normal(backend, *shape, seed=0):
 def stored_as(format, values):
     stored = values.to("cpu", getattr(torch, format))
     data = stored.view(torch.int16).numpy().view(np.uint16) if format == "bfloat16" else stored.numpy()
-    return Weight(format, data), stored.double().numpy()
+    return FloatWeight(format, data), stored.double().numpy()
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import safetensors
 
-from oddsmith.backends.weights import STORAGE_TYPES, Weight, WeightFormat
+from oddsmith.backends.weights import STORAGE_TYPES, FloatFormat, FloatWeight, Weight
 from oddsmith.errors import ModelLoadError, first_line
 
-_FORMATS: dict[str, WeightFormat] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_FORMATS: dict[str, FloatFormat] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class _Stored(NamedTuple):
@@ -61,7 +61,7 @@ class Tensors:
         if stored.dtype not in _FORMATS:
             raise ModelLoadError(f"{name} is stored as {stored.dtype}. Use a BF16, F16 or F32 checkpoint.")
         format = _FORMATS[stored.dtype]
-        return Weight(format, np.asarray(np.memmap(stored.file, STORAGE_TYPES[format], "r", stored.offset, shape)))
+        return FloatWeight(format, np.asarray(np.memmap(stored.file, STORAGE_TYPES[format], "r", stored.offset, shape)))
 
     def require_all_taken(self, spare: tuple[str, ...]) -> None:
         """A weight that nothing reads means that the model computes something we do not."""

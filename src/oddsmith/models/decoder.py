@@ -1,6 +1,7 @@
 """The one decoder that every family runs on."""
 
 from oddsmith.backends.interface import Backend, Linear, Step, Tensor
+from oddsmith.backends.weights import are_copies
 from oddsmith.checkpoints.tensors import Tensors
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.layers.parts import Loader, Projection
@@ -46,7 +47,7 @@ def _load_vocabulary(backend: Backend, model: Architecture, tensors: Tensors) ->
         names = [name for name in names if name in tensors] or names
     tables = [tensors.take(name, model.vocab_size, model.hidden_size) for name in names]
     embedding = backend.linear(tables[:1], None)
-    if len(tables) == 1 or (model.tied and tables[0].equals(tables[1])):
+    if len(tables) == 1 or (model.tied and are_copies(tables[0], tables[1])):
         return embedding, embedding
     del tables[0]
     return embedding, backend.linear(tables, None)

@@ -22,7 +22,7 @@ from oddsmith.backends.interface import (
 from oddsmith.backends.native.executor import NativeExecutor, NativeStep
 from oddsmith.backends.native.kernels import Kernels, Region
 from oddsmith.backends.native.sampler import NativeSampler
-from oddsmith.backends.weights import Weight
+from oddsmith.backends.weights import FloatWeight, Weight, as_floats
 from oddsmith.base.arithmetic import round_up
 from oddsmith.base.arrays import Floats
 
@@ -59,8 +59,9 @@ class NativeBackend:
         gated: bool = False,
         exact: bool = False,
     ) -> Linear:
+        parts = [as_floats(part) for part in parts]
         if len({part.format for part in parts}) > 1:
-            parts = [Weight("float32", part.widened()) for part in parts]
+            parts = [FloatWeight("float32", part.widened()) for part in parts]
         module, rows, inputs = self._module, sum(len(part.data) for part in parts), parts[0].data.shape[1]
         arithmetic = module.Arithmetic["float" if exact else self._arithmetic]
         outputs = rows // 2 if gated else rows

@@ -12,7 +12,7 @@ from oddsmith.backends.torch.attention import PagedAttention
 from oddsmith.backends.torch.executor import TorchExecutor
 from oddsmith.backends.torch.ops import TorchExperts, TorchLinear, TorchNorm
 from oddsmith.backends.torch.sampler import TorchSampler
-from oddsmith.backends.weights import Weight
+from oddsmith.backends.weights import FloatWeight, Weight, as_floats
 from oddsmith.base.arrays import Floats
 
 
@@ -33,7 +33,7 @@ class TorchBackend:
     def weight_type(self, stored: torch.dtype) -> torch.dtype:
         return self.dtype
 
-    def _loaded(self, weight: Weight) -> Tensor:
+    def _loaded(self, weight: FloatWeight) -> Tensor:
         if weight.format == "bfloat16":
             stored = torch.tensor(weight.data.view(np.int16)).view(torch.bfloat16)
         else:
@@ -51,7 +51,7 @@ class TorchBackend:
         gated: bool = False,
         exact: bool = False,
     ) -> TorchLinear:
-        loaded = [self._loaded(part) for part in parts]
+        loaded = [self._loaded(as_floats(part)) for part in parts]
         weight = torch.cat(loaded) if len(loaded) > 1 else loaded[0]
         return self.linear_type(weight, self._vector(bias, self.dtype), activation, gated)
 

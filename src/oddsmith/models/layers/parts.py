@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oddsmith.backends.interface import Activation, Backend, Linear, Norm, Tensor
+from oddsmith.backends.weights import Weight, as_floats
 from oddsmith.base.arrays import Floats
 from oddsmith.checkpoints.tensors import Tensors
 
@@ -56,8 +57,9 @@ class Loader:
         self, projection: Projection, activation: Activation = "none", gated: bool = False, exact: bool = False
     ) -> Linear:
         modules, inputs, take = projection.modules.items(), projection.inputs, self._tensors.take
+        parts: list[Weight]
         if projection.transposed:
-            parts = [take(f"{name}.weight", inputs, size).transposed() for name, size in modules]
+            parts = [as_floats(take(f"{name}.weight", inputs, size)).transposed() for name, size in modules]
         else:
             parts = [take(f"{name}.weight", size, inputs) for name, size in modules]
         bias = None
