@@ -188,12 +188,18 @@ ENGINES = {
     "llama.cpp Q8_0": ("llama_cpp", llama_cpp, {"quantized": True}),
 }
 """Each with the module that it needs."""
+GGUF_ENGINES = {
+    "Oddsmith, float32": ("oddsmith", Oddsmith, {}),
+    "Oddsmith, int8": ("oddsmith", Oddsmith, {"activation_dtype": "int8"}),
+    "llama.cpp": ("llama_cpp", llama_cpp, {}),
+}
+ALL_ENGINES = ENGINES | GGUF_ENGINES
 
 
 def serve(name, folder, threads):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Engines print.
-    _, build, options = ENGINES[name]
+    _, build, options = ALL_ENGINES[name]
     engine = build(folder, int(threads), **options)
     print(json.dumps(engine.workloads), file=answers)
     for order in map(json.loads, sys.stdin):

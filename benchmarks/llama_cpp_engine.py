@@ -53,13 +53,16 @@ def convert(folder, target, quantized):
 class LlamaCpp:
     workloads = ("single", "prefill", "batch", "parallel", "long")
 
-    def __init__(self, folder, threads, quantized=False):
+    def __init__(self, source, threads, quantized=False):
+        """Takes a GGUF file, or a folder to convert."""
         with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
-            converter = multiprocessing.Process(target=convert, args=(folder, file.name, quantized))
-            converter.start()
-            converter.join()
+            if Path(source).is_dir():
+                converter = multiprocessing.Process(target=convert, args=(source, file.name, quantized))
+                converter.start()
+                converter.join()
+                source = file.name
             c.llama_backend_init()
-            model = c.llama_model_load_from_file(file.name.encode(), c.llama_model_default_params())
+            model = c.llama_model_load_from_file(source.encode(), c.llama_model_default_params())
         self.vocab_size = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
 
         def context(length, unified):

@@ -16,7 +16,7 @@ import ceiling
 import chart
 import numpy as np
 import psutil
-from engines import ENGINES
+from engines import ALL_ENGINES, ENGINES
 from workloads import PROSE, WORKLOADS, tokens
 
 from oddsmith.analysis.compare_tally import kl_divergence
@@ -29,7 +29,7 @@ COMPARISONS = [("batch_logprobs", "batch"), ("batch_json", "batch"), ("beam_wide
 class Runner:
     """An engine in a process of its own, which is kept stopped between turns, since idle threads may spin."""
 
-    def __init__(self, name, python, config, log):
+    def __init__(self, name, python, model, threads, log):
         environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
         if name.startswith("vLLM"):  # As its manual advises.
             libraries = [
@@ -37,13 +37,7 @@ class Runner:
                 *Path(python).parent.parent.glob("lib/libiomp5.so"),
             ]
             environment["LD_PRELOAD"] = ":".join(map(str, filter(None, libraries)))
-        command = [
-            python,
-            Path(__file__).with_name("engines.py"),
-            name,
-            config.model.checkpoint.files.folder,
-            config.backend.num_threads,
-        ]
+        command = [python, Path(__file__).with_name("engines.py"), name, model, threads]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         self.process = psutil.Popen(list(map(str, command)), env=environment, text=True, **pipes)
         self.name, self.log = name, log
@@ -72,6 +66,11 @@ class Runner:
             process.suspend()
         return answer
 
+    def seconds_for(self, prompts, params):
+        seconds, count = self.ask(prompts=prompts, params=params)
+        assert count == len(prompts) * params.get("n", 1) * params["max_tokens"], (self.name, params, count)
+        return seconds
+
     def peak_megabytes(self):
         statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self._family())
         return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1.024e-3
@@ -83,25 +82,31 @@ class Runner:
 
 
 @contextmanager
-def started(names, pythons, config):
+def started(models, pythons, threads):
+    """`models` has a folder or a file for each engine."""
     with ExitStack() as stack:
         runners = {}
-        for name in names:
-            test = f"import importlib.util as u; raise SystemExit(not u.find_spec({ENGINES[name][0]!r}))"
+        for name, model in models.items():
+            test = f"import importlib.util as u; raise SystemExit(not u.find_spec({ALL_ENGINES[name][0]!r}))"
             if python := next((p for p in [sys.executable, *pythons] if not subprocess.call([p, "-c", test])), None):
-                runners[name] = Runner(name, python, config, stack.enter_context(tempfile.TemporaryFile("w+")))
+                log = stack.enter_context(tempfile.TemporaryFile("w+"))
+                runners[name] = Runner(name, python, model, threads, log)
                 stack.callback(runners[name].close)
                 runners[name].warm_up()
         yield runners
 
 
-def errors(runners, config, tokenizer):
-    """For each engine, against Transformers in float64: the largest error in a token's logprob, and the mean KL."""
-    import torch
+def in_float64(folder):
     import transformers
 
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float64")
+
+
+def errors(runners, model, tokenizer):
+    """For each engine, against Transformers' `model`: the largest error in a token's logprob, and the mean KL."""
+    import torch
+
     ids = tokenizer.encode(PROSE)[:500]
-    model = transformers.AutoModelForCausalLM.from_pretrained(config.model.checkpoint.files.folder, dtype=torch.float64)
     exact = model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
     own = np.arange(len(ids) - 1), ids[1:]
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
@@ -149,7 +154,9 @@ def print_table(names, rates, shares=None):
 def main(config, args):
     weight_bytes = sum(file.stat().st_size for file in config.model.checkpoint.files.weight_files())
     rates, shares, limits = defaultdict(lambda: defaultdict(list)), defaultdict(list), []
-    with ceiling.probe(config.backend.num_threads) as measure, started(args.engines, args.python, config) as runners:
+    folder, threads = config.model.checkpoint.files.folder, config.backend.num_threads
+    models = dict.fromkeys(args.engines, folder)
+    with ceiling.probe(threads) as measure, started(models, args.python, threads) as runners:
         # The ceiling is measured on both sides of Oddsmith's turn, because a shared machine's speed drifts.
         for name in args.workloads * args.rounds:
             workload = WORKLOADS[name]
@@ -159,8 +166,7 @@ def main(config, args):
                 if name not in runner.workloads or not worth_running(engine, name, rates[name]):
                     continue
                 before = measure() if engine == "Oddsmith" else None
-                seconds, count = runner.ask(prompts=prompts, params=params)
-                assert count == len(prompts) * params.get("n", 1) * params["max_tokens"], (engine, name, count)
+                seconds = runner.seconds_for(prompts, params)
                 rates[name][engine].append(workload.units / seconds)
                 if before:
                     limits.append(np.maximum(before, measure()))
@@ -169,7 +175,7 @@ def main(config, args):
                         / seconds
                     )
         peaks = {name: runner.peak_megabytes() for name, runner in runners.items()}
-        accuracy = dict(errors(runners, config, args.tokenizer))
+        accuracy = dict(errors(runners, in_float64(folder), args.tokenizer))
 
     if limits:
         print("Ceiling: {:.0f} GFLOP/s and {:.0f} GB/s\n".format(*np.median(limits, axis=0)))

@@ -3,6 +3,7 @@
 import argparse
 
 import batch_jobs
+import gguf_race
 import machine
 import over_http
 import race
@@ -15,6 +16,8 @@ from oddsmith.engine.startup import configure
 
 PARTS = {
     "race": race.main,
+    "gguf": gguf_race.speed,
+    "gguf-accuracy": gguf_race.accuracy,
     "server": over_http.main,
     "speculation": speculation.main,
     "footprint": machine.footprint,
@@ -32,6 +35,8 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--python", nargs="+", default=[], help="Interpreters in which to look for the peers.")
+    parser.add_argument("--gguf", nargs="+", default=[], help="GGUF files made from the model.")
+    parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench, with any further flags.")
     parser.add_argument("--chart", default="race.png", help="Where the race's picture goes.")
     args = parser.parse_args()
     config, args.tokenizer = configure(EngineArgs(args.model))

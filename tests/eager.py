@@ -1,5 +1,7 @@
 """Runs a backend's ops one at a time, on NumPy arrays."""
 
+import numpy as np
+
 from oddsmith.backends.interface import Batch, CacheLayout, KVPages
 from oddsmith.backends.native.backend import NativeBackend
 from oddsmith.backends.native.kernels import Kernels
@@ -9,12 +11,13 @@ FORMATS = {"uint16": "bfloat16", "float16": "float16", "float32": "float32"}
 
 
 def weights(*parts):
-    return [FloatWeight(FORMATS[part.dtype.name], part) for part in parts]
+    return [FloatWeight(FORMATS[p.dtype.name], p) if isinstance(p, np.ndarray) else p for p in parts]
 
 
 class Eager:
-    def __init__(self, isa, threads=3, *options):
+    def __init__(self, isa, threads=3, *options, byte_dot=True):
         self.kernels = Kernels(threads, isa)
+        self.kernels.has_byte_dot &= byte_dot
         self.backend = NativeBackend(self.kernels, *options)
 
     def linear(self, parts, *options):

@@ -90,6 +90,7 @@ struct Step {
 };
 
 void define_program(nb::module_& module);
+void define_matrices(nb::module_& module, nb::class_<ThreadPool>& pool);
 void define_products(nb::module_& module, nb::class_<ThreadPool>& pool);
 void define_norms(nb::module_& module);
 void define_attention(nb::module_& module);

@@ -39,6 +39,7 @@ void define(nb::module_& module) {
   nb::class_<ThreadPool> pool(module, "ThreadPool");
   pool.def("__init__", init_pool).def("touch", touch_memory, "memory"_a.noconvert());
   define_program(module);
+  define_matrices(module, pool);
   define_products(module, pool);
   define_norms(module);
   define_attention(module);

@@ -1,51 +1,33 @@
-// Matrices, and the ops that multiply by them.
-#include "bindings/checked.h"
+// The ops that multiply by matrices.
+#include "bindings/matrices.h"
 #include "products/experts.h"
-#include "products/int8.h"
 
 namespace ODDSMITH_NAMESPACE {
 namespace {
 
-struct PackedMatrix {
-  Matrix matrix;
-  Array<uint8_t, 1> storage;
-};
-
-// `allocate(bytes)` supplies zeroed memory, so the caller decides where weights lie.
-void init_matrix(PackedMatrix* self, WeightType type, Arithmetic arithmetic, Index outputs, Index inputs,
-                 bool gated, const nb::callable& allocate) {
-  require(within(outputs, 1, kMaxSize) && within(inputs, 1, kMaxSize), "a matrix side is out of range");
-  require(arithmetic != Arithmetic::kInt8Dot || has_byte_dot(), "this CPU has no dot product of bytes");
-  Matrix matrix{type, arithmetic, outputs, inputs, gated, nullptr};
-  auto storage = nb::cast<Array<uint8_t, 1>>(allocate(matrix.bytes()), false);
-  require(extent(storage, 0) >= matrix.bytes(), "the storage is too small");
-  matrix.data = reinterpret_cast<char*>(storage.data());
-  new (self) PackedMatrix{matrix, storage};
-}
-
-void pack_rows(ThreadPool& pool, const PackedMatrix& packed, Index first,
-               const nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>& rows) {
-  const Matrix& matrix = packed.matrix;
-  require(Index(rows.itemsize()) == matrix.item_bytes(), "the rows have the wrong item size");
-  require(extent(rows, 1) == matrix.inputs, "the rows have the wrong width");
-  require(within(first, 0, matrix.rows() - extent(rows, 0)), "the rows lie outside the matrix");
-  without_gil(
-      [&] { pack(pool, matrix, first, extent(rows, 0), rows.data(), rows.stride(0), rows.stride(1)); });
-}
-
 // The arrays are kept for as long as the kernel's view points into them.
 struct LinearOp {
   Linear linear;
-  PackedMatrix packed;
+  std::vector<PackedMatrix> matrices;
   Bias bias;
 
-  LinearOp(const PackedMatrix& packed, const Bias& bias, Activation activation)
-      : linear{packed.matrix, checked_bias(bias, packed.matrix.rows()), activation},
-        packed(packed),
-        bias(bias) {}
+  LinearOp(const std::vector<PackedMatrix>& matrices, bool gated, const Bias& bias, Activation activation)
+      : linear{{}, gated, nullptr, activation}, matrices(matrices), bias(bias) {
+    require(!matrices.empty(), "a layer needs a matrix");
+    for (const PackedMatrix& packed : matrices) linear.matrices.push_back(packed.matrix);
+    require(linear.rows() <= 2 * kMaxSize && !(gated && linear.rows() % 2), "the layer has the wrong height");
+    Index first = 0;
+    for (const Matrix& matrix : linear.matrices) {
+      require(matrix.inputs == inputs(), "the matrices have different widths");
+      require(matrix.gated == (gated && matrices.size() == 1), "only a layer's sole matrix is gated with it");
+      require(first % outputs() + matrix.outputs <= outputs(), "a matrix holds both gates and values");
+      first += matrix.rows();
+    }
+    linear.bias = checked_bias(bias, linear.rows());
+  }
 
-  Index inputs() const { return linear.matrix.inputs; }
-  Index outputs() const { return linear.matrix.outputs; }
+  Index inputs() const { return linear.inputs(); }
+  Index outputs() const { return linear.outputs(); }
 
   Tensor apply(const Tensor& x) const {
     require(x.width() == inputs(), "x has the wrong width");
@@ -58,19 +40,21 @@ struct LinearOp {
 
   Tensor add_to(const Tensor& total, const Tensor& x) const {
     require(x.width() == inputs(), "x has the wrong width");
+    require(!linear.gated || matrices.size() == 1, "a gated layer of mixed layouts cannot add to a sum");
     x.require_sibling(total, outputs());
     x.program().append([op = *this, from = x.id, to = total.id](const Frame& frame) {
-      op.linear.add_to(frame.pool, frame[from], frame.rows, frame[to]);
+      op.linear.apply(frame.pool, frame[from], frame.rows, frame[to], Write::kAdd);
     });
     return total;
   }
 };
 
 auto embed(ThreadPool& pool, const LinearOp& table, const std::vector<Index>& ids) {
-  const Matrix& matrix = table.linear.matrix;
+  require(table.matrices.size() == 1, "a table has one layout");
+  const Matrix& matrix = table.linear.matrices[0];
   for (Index id : ids) require(within(id, 0, matrix.rows() - 1), "an id lies outside the matrix");
   auto out = new_array<float>(ids.size(), matrix.inputs);
-  without_gil([&] { unpack(pool, matrix, ids.data(), ids.size(), out.data()); });
+  without_gil([&] { read_rows(pool, matrix, ids.data(), ids.size(), out.data()); });
   return out;
 }
 
@@ -106,15 +90,6 @@ struct ExpertsOp {
 }  // namespace
 
 void define_products(nb::module_& module, nb::class_<ThreadPool>& pool) {
-  module.def("has_byte_dot", has_byte_dot);
-  nb::enum_<WeightType>(module, "WeightType")
-      .value("bfloat16", WeightType::kBfloat16)
-      .value("float16", WeightType::kFloat16)
-      .value("float32", WeightType::kFloat32);
-  nb::enum_<Arithmetic>(module, "Arithmetic")
-      .value("float", Arithmetic::kFloat)
-      .value("int8", Arithmetic::kInt8)
-      .value("int8_dot", Arithmetic::kInt8Dot);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)
@@ -122,16 +97,15 @@ void define_products(nb::module_& module, nb::class_<ThreadPool>& pool) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh);
 
-  nb::class_<PackedMatrix>(module, "Matrix").def("__init__", init_matrix);
   nb::class_<LinearOp>(module, "Linear")
-      .def(nb::init<const PackedMatrix&, const Bias&, Activation>(), "matrix"_a, "bias"_a.none(),
-           "activation"_a)
+      .def(nb::init<const std::vector<PackedMatrix>&, bool, const Bias&, Activation>(), "matrices"_a,
+           "gated"_a, "bias"_a.none(), "activation"_a)
       .def("__call__", &LinearOp::apply)
       .def("add_to", &LinearOp::add_to);
   nb::class_<ExpertsOp>(module, "Experts")
       .def(nb::init<const LinearOp&, const std::vector<std::pair<LinearOp, LinearOp>>&, Index, bool>())
       .def("add_to", &ExpertsOp::add_to);
-  pool.def("pack", pack_rows).def("embed", embed);
+  pool.def("embed", embed);
 }
 
 }  // namespace ODDSMITH_NAMESPACE

@@ -37,8 +37,8 @@ std::vector<std::vector<Assignment>> route(const Experts& mixture, const float* 
 }  // namespace
 
 Index Experts::scratch_per_row() const {
-  Index widest = router.matrix.outputs;
-  for (const Expert& expert : experts) widest = std::max(widest, expert.inner.matrix.outputs);
+  Index widest = router.outputs();
+  for (const Expert& expert : experts) widest = std::max(widest, expert.inner.outputs());
   return width() + widest;
 }
 

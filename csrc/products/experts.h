@@ -19,7 +19,7 @@ struct Experts {
   Index chosen;     // For each row.
   bool normalized;  // The softmax is over the chosen ones, not over all.
 
-  Index width() const { return router.matrix.inputs; }
+  Index width() const { return router.inputs(); }
   Index scratch_per_row() const;
 };
 

@@ -16,6 +16,7 @@
 // Several builds can be loaded in one process, and nanobind tells classes apart by their names.
 #define ODDSMITH_NAMESPACE oddsmith::ODDSMITH_MODULE
 #define ODDSMITH_UNROLL _Pragma("GCC unroll 16")
+#define ODDSMITH_INLINE inline __attribute__((always_inline))
 
 namespace ODDSMITH_NAMESPACE {
 
@@ -45,6 +46,9 @@ using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// The start of part `part` when `total` things are cut into `parts` near-equal parts.
+constexpr Index cut(Index total, Index parts, Index part) { return total * part / parts; }
 
 // Calls `body` with `n`, which must lie in 1..Max, as a compile-time constant.
 template <int Max, class Body>
@@ -91,6 +95,26 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// For a product that is exact in float64. It is then rounded only once, on any CPU.
+inline Floats exact_multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+  return multiply_add(a, b, c);
+#else
+  for (int i = 0; i < kLanes; i++) c[i] = double(a[i]) * b[i] + c[i];
+  return c;
+#endif
+}
+
+// Has a value computed here. A compiler would put off an unrolled loop's sums, and spill all their terms.
+template <class Vector>
+ODDSMITH_INLINE void keep_order(Vector& v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#else
+  asm volatile("" : "+w"(v));
 #endif
 }
 

@@ -125,6 +125,11 @@ class EngineArgs(options.Options):
     model_impl: str = option("auto", one_of("auto", "native", "transformers"), "native, transformers or auto.")
     trust_remote_code: bool = option(False, BOOLEAN, "Let Transformers run the code that comes with a model.")
     quantization: str | None = option(None, one_of("int8"), "int8 halves the weights, at a small cost in accuracy.")
+    activation_dtype: str = option(
+        "auto",
+        _float_type("auto", "float32", "int8"),
+        "For quantised weights: float32 is exact, and int8 is faster. auto is float32, but int8 with quantization=int8.",
+    )
     kv_cache_dtype: str = option("auto", _float_type("auto", "float32", "float16"), "float16 halves the cache.")
     enforce_eager: bool = option(False, BOOLEAN, "Capture no CUDA graphs.", changes_results=False)
 

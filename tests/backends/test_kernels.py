@@ -111,8 +111,7 @@ def in_groups(values, stored_scale):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 3), (17, 65), (150, 2500)])
 def test_int8(isa, dtype, outputs, inputs):
-    ops, plain = Eager(isa, 3, "int8"), Eager(isa, 1, "int8")
-    plain.backend._arithmetic = "int8"  # Without the CPU's dot product of bytes.
+    ops, plain = Eager(isa, 3, "int8", "float32", "int8"), Eager(isa, 1, "int8", "float32", "int8", byte_dot=False)
     weight, exact = stored_as(dtype, normal(outputs, inputs))
     bias, x = normal(outputs), normal(70, inputs, seed=1)
     x[0], x[1], x[2, 0] = 0, 1, np.nan
@@ -169,7 +168,9 @@ def test_bindings_refuse_what_would_read_out_of_bounds(isa):
     cache, qkv, traced = ops.cache(shape, 2, layers=1), normal(1, 16), []
 
     def matrix(allocate):
-        return module.Matrix(module.WeightType.float32, module.Arithmetic.float, 4, 3, False, allocate)
+        return module.Matrix(
+            module.Layout.of_floats(module.FloatType.float32), module.Arithmetic.float, 4, 3, False, allocate
+        )
 
     def attend(span, attention=attention, cache=cache, qkv=qkv):
         ops.attend(attention, cache, qkv, span)
@@ -186,8 +187,8 @@ def test_bindings_refuse_what_would_read_out_of_bounds(isa):
         (lambda: ops.run(layer.add_to, normal(1, 3), normal(1, 3)), "wrong shape"),
         (lambda: backend.embed(layer, [4]), "outside"),
         (lambda: backend.embed(layer, [-1]), "outside"),
-        (lambda: pool.pack(packed, 2, normal(3, 3)), "outside"),
-        (lambda: pool.pack(packed, 0, normal(4, 3).astype(np.float16)), "item size"),
+        (lambda: pool.pack_floats(packed, 2, module.FloatType.float32, normal(3, 3)), "outside"),
+        (lambda: pool.pack_floats(packed, 0, module.FloatType.float32, normal(4, 3).astype(np.float16)), "item size"),
         (lambda: matrix(lambda size: np.zeros(9, np.uint8)), "too small"),
         (lambda: ops.run(backend.norm(normal(3), None, 1e-5, False), normal(1, 4)), "wrong length"),
         (

@@ -42,6 +42,7 @@ class BackendConfig:
     dtype: str
     cache_dtype: str
     quantization: str | None
+    activation_dtype: str
     num_threads: int
     isa: str
     memory: int
@@ -129,6 +130,12 @@ def _device(args: EngineArgs, needs_torch: bool, hardware: Hardware, notes: list
     return device
 
 
+def _activation_dtype(args: EngineArgs) -> str:
+    if args.activation_dtype == "auto":
+        return "int8" if args.quantization == "int8" else "float32"
+    return args.activation_dtype
+
+
 def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, notes: list[str]) -> BackendConfig:
     """Adds to `notes` what the user should be told."""
     device, memory = _device(args, needs_torch, hardware, notes), hardware.memory
@@ -152,6 +159,7 @@ def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, note
         dtype=dtype,
         cache_dtype=dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype,
         quantization=args.quantization,
+        activation_dtype=_activation_dtype(args),
         num_threads=args.num_threads or hardware.cores,
         isa=hardware.isa,
         memory=memory,
@@ -162,7 +170,8 @@ def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, note
 
 def create_backend(config: BackendConfig) -> Backend:
     if config.name == "native":
-        return NativeBackend(Kernels(config.num_threads, config.isa), config.quantization, config.cache_dtype)
+        kernels = Kernels(config.num_threads, config.isa)
+        return NativeBackend(kernels, config.quantization, config.cache_dtype, config.activation_dtype)
     import torch
 
     torch.set_num_threads(config.num_threads)

@@ -105,6 +105,13 @@ def _levels(format: CodeFormat) -> Floats:
     return np.concatenate([magnitudes, -magnitudes], dtype=np.float32)
 
 
+def has_native_kernel(weight: Weight) -> bool:
+    """If not, it is widened to float32 as it is loaded."""
+    if isinstance(weight, GroupedWeight):
+        return weight.group_size % NATIVE_GROUP_MULTIPLE == 0 or weight.group_size >= weight.shape[1]
+    return isinstance(weight, FloatWeight) or weight.format in NATIVE_BLOCK_FORMATS
+
+
 def as_floats(weight: Weight) -> FloatWeight:
     return weight if isinstance(weight, FloatWeight) else FloatWeight("float32", weight.widened())
 

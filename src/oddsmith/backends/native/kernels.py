@@ -36,6 +36,9 @@ class Kernels:
         self.isa = isa or chosen_isa()
         self.num_threads = num_threads or usable_cores()
         self.module = _build(self.isa)
+        dot_product = os.environ.get("ODDSMITH_DOT_PRODUCT") or "1"
+        wants_dot = check.one_of("ODDSMITH_DOT_PRODUCT", dot_product, ("0", "1")) == "1"
+        self.has_byte_dot: bool = wants_dot and self.module.has_byte_dot()
         self.pool = self.module.ThreadPool(self.num_threads)
 
 

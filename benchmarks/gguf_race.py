@@ -1,0 +1,96 @@
+"""GGUF files of a Llama-architecture model, on Oddsmith, llama.cpp and ik_llama.cpp."""
+
+import shlex
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from engines import GGUF_ENGINES
+from race import errors, in_float64, started
+from workloads import WORKLOADS
+
+ORIGINAL, IK = "Oddsmith", "ik_llama.cpp"
+FLOAT32, INT8, LLAMA_CPP = GGUF_ENGINES
+RACED = ("single", "prefill", "batch", "parallel")
+
+
+class BatchedBench:
+    """ik_llama.cpp's own benchmark, which times no sampling."""
+
+    def __init__(self, command, file, threads):
+        self.command = [*shlex.split(command), "-m", file, "-t", threads, "-c", 4352]
+
+    def seconds_for(self, prompts, params):
+        length, new, n = len(prompts[0]), params["max_tokens"] - 1, params.get("n", 1)
+        if new:
+            shape = ["-npp", length, "-npl", n * len(prompts), *(["-pps"] if n > 1 else [])]
+        else:  # In its one cache, prompts are faster one after another.
+            shape = ["-npp", ",".join([str(length)] * len(prompts)), "-npl", 1]
+        command = list(map(str, [*self.command, *shape, "-ntg", new]))
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        rows = [line.split("|") for line in printed.splitlines() if line.startswith(f"|{length:6} |")]
+        return sum(float(row[9]) for row in rows)
+
+
+def ratio(ours, *others):
+    """Over the best of the others, round by round."""
+    others = [rates for rates in others if rates]
+    return f"{median(np.divide(ours, max(others, key=median))):.2f}" if others else ""
+
+
+def print_rates(rates, names):
+    ratios = ["float32 / original", "float32 / best peer", "int8 / best peer"]
+    print(f"| Workload | {' | '.join([*names, *ratios])} |\n|---|{'---|' * (len(names) + len(ratios))}")
+    for workload, by in rates.items():
+        cells, peers = [f"{median(by[name]):.1f}" for name in names], (by[LLAMA_CPP], by[IK])
+        cells += [ratio(by[FLOAT32], by[ORIGINAL]), ratio(by[FLOAT32], *peers), ratio(by[INT8], *peers)]
+        print(f"| `{workload}` | {' | '.join(cells)} |")
+
+
+def speed(config, args):
+    threads = config.backend.num_threads
+    for file in args.gguf:
+        models = {ORIGINAL: config.model.checkpoint.files.folder, **dict.fromkeys(GGUF_ENGINES, file)}
+        rates = defaultdict(lambda: defaultdict(list))
+        with started(models, args.python, threads) as runners:
+            if args.ik:
+                runners[IK] = BatchedBench(args.ik, file, threads)
+            for name in [name for name in args.workloads if name in RACED] * args.rounds:
+                workload, prompts = WORKLOADS[name], WORKLOADS[name].prompts()
+                print(time.strftime("%X"), name, file=sys.stderr)
+                for engine, runner in runners.items():
+                    rates[name][engine].append(workload.units / runner.seconds_for(prompts, workload.params))
+        print(f"{Path(file).name}\n")
+        print_rates(rates, list(runners))
+
+
+def with_weights_of(file, model):
+    """Gives Transformers' model the values that the `gguf` package reads from the file."""
+    import gguf
+    import torch
+
+    config, tensors = model.config, {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    for name, parameter in model.named_parameters():
+        tensor = tensors.pop(names.get_name(name, try_suffixes=(".weight",)))
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        if count := heads.get(name.split(".")[-2]):  # The file has rotary pairs side by side.
+            values = values.reshape(count, -1, 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        parameter.data.copy_(torch.tensor(values))
+    assert not tensors, list(tensors)
+    return model
+
+
+def accuracy(config, args):
+    model = in_float64(config.model.checkpoint.files.folder)
+    print("| File | Engine | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
+    for file in args.gguf:
+        for name in GGUF_ENGINES:  # One at a time, since float64 weights leave little memory.
+            with started({name: file}, args.python, config.backend.num_threads) as runners:
+                for _, figures in errors(runners, with_weights_of(file, model), args.tokenizer):
+                    print(f"| {Path(file).name} | {name} | {figures} |", flush=True)
