@@ -1,72 +1,90 @@
 """The tensors of a model's safetensors files, read one at a time."""
 
 import functools
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-import safetensors
-
-from oddsmith.backends.weights import STORAGE_TYPES, FloatFormat, FloatWeight, Weight
-from oddsmith.errors import ModelLoadError, first_line
-
-_FORMATS: dict[str, FloatFormat] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-
-
-class _Stored(NamedTuple):
-    file: Path
-    offset: int
-    dtype: str
-    shape: list[int]
-
-
-def _tensors_in(file: Path) -> dict[str, _Stored]:
-    """The library checks the file. It reads bfloat16 only with ml_dtypes, and by copying, so we map the data."""
-    try:
-        with safetensors.safe_open(file, framework="numpy", backend="pread") as checked, file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            entries = {name: header[name] for name in checked.offset_keys()}
-            data = stream.tell()
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ModelLoadError(
-            f"The weights file {file} is truncated or damaged ({first_line(error)}). Delete it and download it again."
-        ) from error
-    return {name: _Stored(file, data + e["data_offsets"][0], e["dtype"], e["shape"]) for name, e in entries.items()}
+from oddsmith.backends.weights import FloatWeight, Weight
+from oddsmith.checkpoints.quantized import Scheme
+from oddsmith.checkpoints.quantized.matrix import StoredMatrix, packed_names
+from oddsmith.checkpoints.safetensors_file import FLOAT_FORMATS, StoredTensor, lacking, tensors_in
+from oddsmith.errors import ModelLoadError
 
 
 class Tensors:
-    def __init__(self, files: Sequence[Path], prefixes: Sequence[str]) -> None:
-        self._unread = {
-            functools.reduce(str.removeprefix, prefixes, name): stored
-            for file in files
-            for name, stored in _tensors_in(file).items()
-        }
+    def __init__(self, files: Sequence[Path], prefixes: Sequence[str], scheme: Scheme | None = None) -> None:
+        self._scheme = scheme
+        self._took_quantized = False
+        self._unread: dict[str, StoredTensor] = {}
+        for file in files:
+            for stored in tensors_in(file):
+                name = functools.reduce(str.removeprefix, prefixes, stored.name)
+                self._unread[name] = stored._replace(name=name)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        return name in self._unread or self._is_quantized(name)
 
     def take(self, name: str, *shape: int) -> Weight:
-        """Each tensor has a mapping of its own, so its pages stop counting as resident once it is packed."""
-        if name not in self._unread:
-            raise ModelLoadError(f"The weights lack {name}, which config.json calls for. Download the model again.")
-        stored = self._unread.pop(name)
-        if stored.shape != list(shape):
-            raise ModelLoadError(
-                f"{name} has shape {stored.shape}, but config.json calls for {list(shape)}. "
-                "Use the config.json that came with the weights."
-            )
-        if stored.dtype not in _FORMATS:
-            raise ModelLoadError(f"{name} is stored as {stored.dtype}. Use a BF16, F16 or F32 checkpoint.")
-        format = _FORMATS[stored.dtype]
-        return FloatWeight(format, np.asarray(np.memmap(stored.file, STORAGE_TYPES[format], "r", stored.offset, shape)))
+        if len(shape) == 2 and self._is_quantized(name):
+            return self._take_quantized(StoredMatrix(self._unread, name, shape[0], shape[1]))
+        return self._take_floats(name, shape)
+
+    def take_transposed(self, name: str, outputs: int, inputs: int) -> Weight:
+        """For a module whose floats are stored as [inputs, outputs]. Quantisers store it like any other."""
+        if self._is_quantized(name):
+            return self.take(name, outputs, inputs)
+        return self._take_floats(name, (inputs, outputs)).transposed()
+
+    def take_experts(self, name: str, experts: int, outputs: int, inputs: int) -> Iterator[Weight]:
+        """For quantised experts that share their tensors, along a first axis. Each is unpacked in its turn."""
+        for expert in range(experts):
+            yield self._take_quantized(StoredMatrix(self._unread, name, outputs, inputs, experts, expert))
 
     def require_all_taken(self, spare: tuple[str, ...]) -> None:
         """A weight that nothing reads means that the model computes something we do not."""
-        if unused := sorted(name for name in self._unread if not any(fnmatchcase(name, pattern) for pattern in spare)):
+        if self._scheme and self._scheme.encodings and not self._took_quantized:
+            raise ModelLoadError(
+                f"config.json says that the model is quantised with {self._scheme.method}, but no weight is. "
+                "Remove its quantization_config."
+            )
+        if unused := sorted(name for name in self._unread if not self._is_spare(name, spare)):
             raise ModelLoadError(
                 f"The weights hold {unused[0]!r} ({len(unused)} such in all), for which config.json has no place. "
                 "Use the config.json that came with the weights."
             )
+
+    def _is_spare(self, name: str, patterns: tuple[str, ...]) -> bool:
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            return True
+        return self._scheme is not None and self._scheme.can_spare(self._unread[name])
+
+    def _is_quantized(self, name: str) -> bool:
+        if name in self._unread:
+            return self._scheme is not None and self._unread[name].dtype not in FLOAT_FORMATS
+        return any(packed in self._unread for packed in packed_names(name))
+
+    def _take_floats(self, name: str, shape: tuple[int, ...]) -> FloatWeight:
+        if name not in self._unread:
+            raise lacking(name)
+        stored = self._unread.pop(name)
+        stored.require_shape(shape)
+        if stored.dtype not in FLOAT_FORMATS:
+            raise ModelLoadError(
+                f"{name} is stored as {stored.dtype}, which config.json does not call for. "
+                "Use a BF16, F16 or F32 checkpoint, or one from docs/quantized-safetensors.md."
+            )
+        return stored.floats()
+
+    def _take_quantized(self, matrix: StoredMatrix) -> Weight:
+        if self._scheme is None or not self._scheme.encodings:
+            raise ModelLoadError(
+                f"{matrix.name} is quantised, but config.json has no quantization_config that says how. "
+                "If the model has a quantize_config.json or quant_config.json, copy that there, with its quant_method."
+            )
+        weight, sources = self._scheme.read(matrix)
+        self._took_quantized = True
+        if matrix.is_last_in_its_tensors:
+            for name in sources:
+                del self._unread[name]
+        return weight
