@@ -6,6 +6,7 @@ from oddsmith.backends.choice import require_torch_extra
 from oddsmith.backends.interface import Backend, Network
 from oddsmith.base.checks import refuse, shown
 from oddsmith.checkpoints.checkpoint import Checkpoint
+from oddsmith.checkpoints.quantized import Scheme, read_scheme, require_unquantized
 from oddsmith.checkpoints.tensors import Tensors
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
@@ -21,10 +22,11 @@ class ModelSource:
     size: ModelSize
     architecture: Architecture | None
     """None for a model that runs through Transformers."""
+    scheme: Scheme | None = None
 
     def load(self, backend: Backend, args: EngineArgs) -> Network:
         if self.architecture is not None:
-            tensors = Tensors(self.checkpoint.files.weight_files(), self.architecture.prefixes)
+            tensors = Tensors(self.checkpoint.files.weight_files(), self.architecture.prefixes, self.scheme)
             return Decoder(backend, self.architecture, tensors)
         from oddsmith.models.transformers_model import TransformersFiles
 
@@ -33,7 +35,7 @@ class ModelSource:
 
 def choose_source(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
     config = ModelConfig(checkpoint.config, args.max_model_len)
-    config.require(quantization_config=None, is_causal=True)
+    config.require(is_causal=True)
     model_type = config.get("model_type")
     has_no_family = isinstance(model_type, str) and model_type not in families.model_types()
     if args.model_impl == "transformers":
@@ -41,10 +43,11 @@ def choose_source(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
     if has_no_family and args.model_impl == "auto" and args.backend != "native":
         return _through_transformers(checkpoint, args, f"The model_type {shown(model_type)} has no native file, so it")
     architecture = families.describe(config)
-    return ModelSource(checkpoint, architecture.size, architecture)
+    return ModelSource(checkpoint, architecture.size, architecture, read_scheme(checkpoint.config))
 
 
 def _through_transformers(checkpoint: Checkpoint, args: EngineArgs, needed_by: str) -> ModelSource:
+    require_unquantized(checkpoint.config, needed_by)
     require_torch_extra(needed_by, "transformers")
     if args.backend == "native":
         refuse("backend", args.backend, 'torch or auto with model_impl="transformers"')
