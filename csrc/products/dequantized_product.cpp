@@ -15,44 +15,51 @@ struct FloatChunk {
   Pair weights[kChunk];
 };
 
-template <class Reader>
-ODDSMITH_INLINE Floats dequantized(Words codes, const Scales& scales, int group, int quad, int input,
-                                   int half) {
-  const int index = group * Reader::kScales + quad * Reader::kScales / kQuads;
-  const Pair &scale = scales.scales[index], &offset = scales.offsets[index];
-  return exact_multiply_add(Reader::level(codes, input), half ? scale.high : scale.low,
-                            half ? offset.high : offset.low);
+// Calls `use(input, weights)` for the four inputs of a quad, in one half of the panel.
+template <class Reader, class Use>
+ODDSMITH_INLINE void dequantize(const char* codes, const Scales& scales, Index group, int quad, int half,
+                                Use use) {
+  const Index index = group * Reader::kScales + quad * Reader::kScales / kQuads;
+  const Floats scale = scales.scales[index][half], offset = scales.offsets[index][half];
+  const Words four = Reader::quad(codes + group * kGroupBytes<Reader>, quad, half);
+  ODDSMITH_UNROLL
+  for (int input = 0; input < 4; input++)
+    use(4 * quad + input, exact_multiply_add(Reader::level(four, input), scale, offset));
 }
 
-// One row. A sum takes a product only every four cycles, so several runs advance side by side.
-template <class Reader, int Runs>
+// Straight from the codes. Each of `Runs` runs has `run_groups` groups, and the first starts at group
+// `first`.
+template <class Reader, int Rows, int Runs>
 ODDSMITH_INLINE void add_runs(const char* codes, const Scales& scales, const FloatInputs* x, int first,
-                              int run_groups, ChunkLookahead& ahead, Pair& total) {
-  Floats sums[Runs][2] = {};
-  for (int group = first; group < first + run_groups; group++) {
+                              int run_groups, ChunkLookahead& ahead, Pair* totals) {
+  Floats sums[Runs][2][Rows] = {};
+  for (Index group = first; group < first + run_groups; group++) {
     ODDSMITH_UNROLL
     for (int quad = 0; quad < kQuads; quad++) {
       if (quad % (kQuads / Runs) == 0) ahead.fetch<true>();
       ODDSMITH_UNROLL
-      for (int run = 0; run < Runs; run++) {
-        const int own = group + run * kRunGroups;
-        const char* from = codes + own * kGroupBytes<Reader>;
-        const Words quads[] = {Reader::quad(from, quad, 0), Reader::quad(from, quad, 1)};
-        ODDSMITH_UNROLL
-        for (int input = 0; input < 4; input++) {
-          Floats value = broadcast(x[own].values[4 * quad + input]);
-          ODDSMITH_UNROLL
-          for (int half = 0; half < 2; half++) {
-            Floats weight = dequantized<Reader>(quads[half], scales, own, quad, input, half);
-            sums[run][half] = multiply_add(value, weight, sums[run][half]);
-            keep_order(sums[run][half]);
-          }
-        }
+      for (int part = 0; part < 2 * Runs; part++) {
+        const int run = part / 2, half = part % 2;
+        const Index own = group + run * kRunGroups;
+        dequantize<Reader>(
+            codes, scales, own, quad, half, [&](int input, Floats weights) __attribute__((always_inline)) {
+              ODDSMITH_UNROLL
+              for (int r = 0; r < Rows; r++) {
+                Floats sum =
+                    multiply_add(broadcast(x[own * Rows + r].values[input]), weights, sums[run][half][r]);
+                keep_order(sum);
+                sums[run][half][r] = sum;
+              }
+            });
+        if (kAccumulators < 24 || Rows > 2) forget_loads();
       }
     }
   }
   ODDSMITH_UNROLL
-  for (int run = 0; run < Runs; run++) total.low += sums[run][0], total.high += sums[run][1];
+  for (int run = 0; run < Runs; run++) {
+    ODDSMITH_UNROLL
+    for (int r = 0; r < Rows; r++) totals[r].low += sums[run][0][r], totals[r].high += sums[run][1][r];
+  }
 }
 
 template <int Rows>
@@ -80,7 +87,7 @@ template <class Reader>
 struct Dequantizing {
   using Inputs = FloatInputs;
   using Unpacked = FloatChunk;
-  static constexpr int kPackedRows = 1, kTileRows = kAccumulators / 2;
+  static constexpr int kPackedRows = kLanes < 8 ? 1 : 4, kTileRows = kAccumulators / 2;
 
   static void prepare(const float* x, Index count, Inputs& to) {
     for (int i = 0; i < kGroup; i += kLanes) store(to.values + i, load_up_to(x + i, count - i));
@@ -92,16 +99,13 @@ struct Dequantizing {
 
   __attribute__((noinline)) static void unpack(const char* __restrict codes, const Scales& __restrict scales,
                                                int groups, Unpacked& __restrict to) {
-    for (int group = 0; group < groups; group++, codes += kGroupBytes<Reader>) {
+    for (Index group = 0; group < groups; group++) {
+      Pair* pairs = to.weights + group * kGroup;
       ODDSMITH_UNROLL
-      for (int quad = 0; quad < kQuads; quad++) {
-        const Words low = Reader::quad(codes, quad, 0), high = Reader::quad(codes, quad, 1);
-        ODDSMITH_UNROLL
-        for (int input = 0; input < 4; input++) {
-          to.weights[group * kGroup + 4 * quad + input] = {
-              dequantized<Reader>(low, scales, group, quad, input, 0),
-              dequantized<Reader>(high, scales, group, quad, input, 1)};
-        }
+      for (int part = 0; part < 2 * kQuads; part++) {
+        const int quad = part / 2, half = part % 2;
+        dequantize<Reader>(codes, scales, group, quad, half,
+                           [&](int input, Floats weights) { pairs[input][half] = weights; });
       }
     }
   }
@@ -111,10 +115,13 @@ struct Dequantizing {
                                                    const Inputs* x, int groups, ChunkLookahead ahead,
                                                    Pair* sums) {
     int group = 0;
-    for (; group + 2 * kRunGroups <= groups; group += 2 * kRunGroups)
-      add_runs<Reader, 2>(codes, scales, x, group, kRunGroups, ahead, *sums);
+    if constexpr (Rows == 1) {
+      // A sum takes a product only every four cycles, so two runs advance side by side.
+      for (; group + 2 * kRunGroups <= groups; group += 2 * kRunGroups)
+        add_runs<Reader, 1, 2>(codes, scales, x, group, kRunGroups, ahead, sums);
+    }
     for (; group < groups; group += kRunGroups)
-      add_runs<Reader, 1>(codes, scales, x, group, std::min(kRunGroups, groups - group), ahead, *sums);
+      add_runs<Reader, Rows, 1>(codes, scales, x, group, std::min(kRunGroups, groups - group), ahead, sums);
   }
 
   template <int Rows>
@@ -144,8 +151,7 @@ void read_quantized_row(const Matrix& matrix, Index row, float* out) {
       const Index count = std::min<Index>(kChunk, matrix.inputs - first);
       Kernel::read_scales(layout, chunk, scales);
       Kernel::unpack(chunk + layout.header_bytes(), scales, ceil_div(count, kGroup), unpacked);
-      for (Index i = 0; i < count; i++)
-        out[first + i] = (place.half ? unpacked.weights[i].high : unpacked.weights[i].low)[place.lane];
+      for (Index i = 0; i < count; i++) out[first + i] = unpacked.weights[i][place.half][place.lane];
     }
   });
 }

@@ -110,8 +110,7 @@ void read_float_row(const Matrix& matrix, Index row, float* out) {
     const Place place = matrix.place_of(row);
     const char* from = matrix.panel(place.panel);
     for (Index i = 0; i < matrix.inputs; i++, from += kPanelWidth * item_bytes(matrix.layout.type)) {
-      Pair pair = format.widen(from);
-      out[i] = (place.half ? pair.high : pair.low)[place.lane];
+      out[i] = format.widen(from)[place.half][place.lane];
     }
   });
 }

@@ -102,6 +102,7 @@ __attribute__((noinline)) void add_integers(Operands weights, const Scales& scal
         const Floats input_scale = broadcast(x[r].scale);
         totals[r].low = scaled(low[r], scale.low * input_scale, totals[r].low);
         totals[r].high = scaled(high[r], scale.high * input_scale, totals[r].high);
+        if (Rows > 2) forget_loads();
       }
     }
   }
@@ -111,7 +112,7 @@ template <class Multiplier, class Reader>
 struct Rounding {
   using Inputs = RoundedInputs<typename Multiplier::Item>;
   using Unpacked = OperandChunk<Multiplier>;
-  static constexpr int kPackedRows = 2, kTileRows = kAccumulators / 3;
+  static constexpr int kPackedRows = kLanes < 8 ? 1 : 4, kTileRows = kAccumulators / 3;
 
   static void prepare(const float* x, Index count, Inputs& to) {
     Floats values[kGroupVectors];

@@ -18,6 +18,9 @@ constexpr int kGroup = 32, kChunk = 256, kChunkGroups = kChunk / kGroup;
 // A value for each output of a panel.
 struct Pair {
   Floats low, high;
+
+  Floats& operator[](int half) { return half ? high : low; }
+  const Floats& operator[](int half) const { return half ? high : low; }
 };
 
 enum class FloatType { kBfloat16, kFloat16, kFloat32 };

@@ -118,6 +118,9 @@ ODDSMITH_INLINE void keep_order(Vector& v) {
 #endif
 }
 
+// Has values loaded again from where they lie. A compiler would keep them, and spill what matters more.
+ODDSMITH_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
 inline bool any_greater(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
