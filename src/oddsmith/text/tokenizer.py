@@ -1,4 +1,4 @@
-"""A model's tokenizer.json, with the bytes of each token."""
+"""A model's tokenizer, with the bytes of each token."""
 
 import json
 import re
@@ -26,15 +26,24 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
+def _read(file: Path) -> tokenizers.Tokenizer:
+    try:
+        data = file.read_bytes()
+        return tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+    except Exception as error:  # The library raises plain Exception.
+        raise ModelLoadError(f"{file} is not a tokenizer ({first_line(error)}). Download it again.") from error
+
+
 class Tokenizer:
     """Has the methods of a Transformers tokenizer that vLLM scripts commonly call."""
 
-    def __init__(self, file: Path, config: Mapping[str, object], chat_template: str | Mapping[str, str] | None) -> None:
-        try:
-            data = file.read_bytes()
-            self._tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
-        except Exception as error:  # The library raises plain Exception.
-            raise ModelLoadError(f"{file} is not a tokenizer ({first_line(error)}). Download it again.") from error
+    def __init__(
+        self,
+        source: Path | tokenizers.Tokenizer,
+        config: Mapping[str, object],
+        chat_template: str | Mapping[str, str] | None,
+    ) -> None:
+        self._tokenizer = _read(source) if isinstance(source, Path) else source
         # The file can ask for both, and they would change a prompt unseen.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
