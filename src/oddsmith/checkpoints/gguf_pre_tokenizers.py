@@ -24,6 +24,8 @@ _LLAMA3 = _pattern(_CONTRACTION, _LEAD + r"\p{L}+", _THREE_DIGITS, _SYMBOLS)
 _QWEN2 = _pattern(_CONTRACTION, _LEAD + r"\p{L}+", _ONE_DIGIT, _SYMBOLS)
 _QWEN35 = _pattern(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", _ONE_DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
 _TEKKEN = _pattern(*_CASED_WORDS, _ONE_DIGIT, _SYMBOLS_AND_SLASHES)
+_DIGITS_FROM_THE_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+_TEKKEN_NUM3 = _pattern(*_CASED_WORDS, _DIGITS_FROM_THE_RIGHT, _SYMBOLS_AND_SLASHES)
 _GPT4O = _pattern(*(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS), _THREE_DIGITS, _SYMBOLS_AND_SLASHES)
 
 
@@ -68,4 +70,5 @@ PRE_TOKENIZERS = {
     "smollm": PreTokenizer(isolates_digits=True),
     "starcoder": PreTokenizer(isolates_digits=True),
     "tekken": PreTokenizer(_TEKKEN, ignore_merges=True, adds_bos=True),
+    "tekken-num3": PreTokenizer(_TEKKEN_NUM3, ignore_merges=True, adds_bos=True),
 }

@@ -1,6 +1,7 @@
 """Rebuilds a model's original tokenizer from the metadata of a GGUF file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, normalizers, processors
@@ -19,10 +20,10 @@ _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 def tokenizer_from(metadata: Mapping[str, object]) -> tuple[tokenizers.Tokenizer, JsonObject]:
     """The tokenizer, and the names of its special tokens as tokenizer_config.json would give them."""
-    model = _known_name(metadata, "model", _MODELS)
+    model = _known_name(metadata, "tokenizer.ggml.model", "tokenizer model", _MODELS)
     vocabulary = Vocabulary(metadata)
     if model == "gpt2":
-        pre_tokenizer = PRE_TOKENIZERS[_known_name(metadata, "pre", tuple(PRE_TOKENIZERS))]
+        pre_tokenizer = PRE_TOKENIZERS[_known_name(metadata, "tokenizer.ggml.pre", "pre-tokenizer", PRE_TOKENIZERS)]
         tokenizer = _byte_level(vocabulary, pre_tokenizer)
         adds_bos = vocabulary.flag("add_bos_token", default=pre_tokenizer.adds_bos)
     else:
@@ -36,11 +37,10 @@ def tokenizer_from(metadata: Mapping[str, object]) -> tuple[tokenizers.Tokenizer
     return tokenizer, {"bos_token": None, "eos_token": None, "pad_token": None, **named}
 
 
-def _known_name(metadata: Mapping[str, object], key: str, known: tuple[str, ...]) -> str:
-    what = "pre-tokenizer" if key == "pre" else "tokenizer model"
-    name = metadata.get(f"tokenizer.ggml.{key}")
+def _known_name(metadata: Mapping[str, object], key: str, what: str, known: Collection[str]) -> str:
+    name = metadata.get(key)
     if name is None:
-        refuse(f"it names no {what} (tokenizer.ggml.{key})")
+        refuse(f"it names no {what} ({key})")
     if not isinstance(name, str) or name not in known:
         refuse(f"its {what} {shown(name)} is not one of {', '.join(known)}")
     return name
@@ -61,8 +61,8 @@ def _sentencepiece(vocabulary: Vocabulary, *, has_merges: bool) -> tokenizers.To
     _respell_runs_of_spaces(vocabulary)
     ids = vocabulary.ids()
     merges = stored_merges(vocabulary, ids) if has_merges else merges_from_scores(vocabulary, adds_space=adds_space)
-    unknown = "<unk>" if "<unk>" in ids else None
-    tokenizer = _bpe(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
+    tokenizer = _bpe(ids, merges, fuse_unk=True, byte_fallback=True, **unknown)
     normalising: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:
@@ -84,10 +84,9 @@ def _respell_runs_of_spaces(vocabulary: Vocabulary) -> None:
             tokens[id] = respelled
 
 
-def _bpe(ids: dict[str, int], merges: list[Merge], **options: object) -> tokenizers.Tokenizer:
-    settings: JsonObject = {name: value for name, value in options.items() if value is not None}
+def _bpe(ids: dict[str, int], merges: list[Merge], **options: Any) -> tokenizers.Tokenizer:
     try:
-        return tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, **settings))
+        return tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, **options))
     except Exception as error:  # The library raises plain Exception.
         refuse(f"its tokens and merges do not fit together ({first_line(error)})")
 
@@ -107,18 +106,15 @@ def _added_tokens(vocabulary: Vocabulary, *, is_phi3: bool) -> list[tokenizers.A
 
 
 def _post_processor(vocabulary: Vocabulary, *, adds_bos: bool) -> processors.TemplateProcessing:
-    # Tokens go by their roles, since a template cannot hold a name with a space or a colon.
-    template = ["$A"]
-    if adds_bos:
-        template.insert(0, "bos_token")
-    if vocabulary.flag("add_eos_token", default=False):
-        template.append("eos_token")
-    markers = []
-    for name in template:
-        if name == "$A":
-            continue
-        id = vocabulary.named_ids.get(name)
-        if id is None:
-            refuse(f"it adds a {name} to each prompt, but tokenizer.ggml.{name}_id is missing")
-        markers.append({"id": name, "ids": [id], "tokens": [vocabulary.tokens[id]]})
-    return processors.TemplateProcessing(single=template, special_tokens=markers)
+    before = [_marker(vocabulary, "bos_token")] if adds_bos else []
+    after = [_marker(vocabulary, "eos_token")] if vocabulary.flag("add_eos_token", default=False) else []
+    template = [*(marker["id"] for marker in before), "$A", *(marker["id"] for marker in after)]
+    return processors.TemplateProcessing(single=template, special_tokens=before + after)
+
+
+def _marker(vocabulary: Vocabulary, name: str) -> JsonObject:
+    """It goes by its role, since a template cannot hold a token's text if that has a space or a colon."""
+    id = vocabulary.named_ids.get(name)
+    if id is None:
+        refuse(f"it adds a {name} to each prompt, but tokenizer.ggml.{name}_id is missing")
+    return {"id": name, "ids": [id], "tokens": [vocabulary.tokens[id]]}

@@ -37,7 +37,7 @@ def refuse(problem: str) -> NoReturn:
 class Vocabulary:
     def __init__(self, metadata: Mapping[str, object]) -> None:
         self._metadata = metadata
-        self.tokens = list(self._list("tokens", str))
+        self.tokens = list(self._texts("tokens"))
         if max(map(len, self.tokens), default=0) > _MAX_TOKEN_LENGTH:
             refuse(f"the token {shown(max(self.tokens, key=len))} is longer than {_MAX_TOKEN_LENGTH} characters")
         self.named_ids = {name: id for name, key in _ID_KEYS.items() if (id := self._token_id(key)) is not None}
@@ -46,20 +46,17 @@ class Vocabulary:
 
     def ids(self) -> dict[str, int]:
         """Leaves out unused ids: as in the original tokenizer, they stand for no token."""
-        ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
-        if len(ids) < len(self.tokens):
+        ids = {token: id for id, token in enumerate(self.tokens) if self.types[id] != UNUSED}
+        if len(ids) + self.types.count(UNUSED) < len(self.tokens):
             used = Counter(token for token, kind in zip(self.tokens, self.types, strict=True) if kind != UNUSED)
-            for token, count in used.most_common(1):
-                if count > 1:
-                    refuse(f"the token {shown(token)} is listed {count} times")
-        if UNUSED in self.types:
-            ids = {token: id for id, token in enumerate(self.tokens) if self.types[id] != UNUSED}
+            ((token, count),) = used.most_common(1)
+            refuse(f"the token {shown(token)} is listed {count} times")
         if not ids:
             refuse("it has no tokens")
         return ids
 
     def merges(self) -> list[str]:
-        return self._list("merges", str)
+        return self._texts("merges")
 
     def scores(self) -> list[float]:
         scores = self._list_by_token("scores", float)
@@ -103,6 +100,14 @@ class Vocabulary:
         if not isinstance(values, list) or not set(map(type, values)) <= {kind}:
             refuse(f"{_PREFIX}{key} must be a list of {kind.__name__}, not {shown(values)}")
         return values
+
+    def _texts(self, key: str) -> list[str]:
+        texts = self._list(key, str)
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError:
+            refuse(f"{_PREFIX}{key} holds text that is not UTF-8")
+        return texts
 
     def _list_by_token(self, key: str, kind: type[_Value]) -> list[_Value]:
         values = self._list(key, kind)
