@@ -37,7 +37,7 @@ Progress = bool | Callable[..., Any]
 
 
 class LLM:
-    """A model in this process. Takes a Hugging Face id or a folder, and the keywords of `EngineArgs`."""
+    """A model in this process. Takes a Hugging Face id, a folder or a GGUF file, and `EngineArgs`' keywords."""
 
     def __init__(self, model: NameOrPath, **options: Any) -> None:
         self._engine = LocalEngine(EngineArgs(model, **options))

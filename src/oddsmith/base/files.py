@@ -101,3 +101,8 @@ def _codec_of(sample: bytes) -> str:
     padded = sample.ljust(4)  # It looks for a byte-order mark only in four bytes or more.
     found = UnicodeDammit(padded, user_encodings=["utf-8", "windows-1252", "latin-1"])
     return _CODECS.get(str(found.detector.sniffed_encoding or found.original_encoding), _UTF8)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

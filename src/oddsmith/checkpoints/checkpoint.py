@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oddsmith.base import checks as check
-from oddsmith.base.json_data import JsonObject
+from oddsmith.base.json_data import JsonObject, without_nulls
+from oddsmith.checkpoints import gguf_generation
 from oddsmith.checkpoints.files import ModelFiles, find_model, read_json
+from oddsmith.checkpoints.gguf_tokenizer import tokenizer_from
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 from oddsmith.text.chat import compile_template, read_template
@@ -16,16 +18,36 @@ from oddsmith.text.tokenizer import Tokenizer
 class Checkpoint:
     files: ModelFiles
     config: JsonObject
-    """config.json, with the caller's overrides."""
+    """config.json, with the caller's overrides. For GGUF, only those and the ids of BOS and EOS: the family makes the rest."""
     tokenizer_files: ModelFiles
 
+    def gguf_settings(self, files: ModelFiles) -> JsonObject:
+        """The file's keys, with the caller's overrides of them."""
+        return _gguf_settings(files, self.config)
+
+    def weight_formats(self) -> list[str]:
+        """The quantised formats among its matrices."""
+        return self.files.gguf().quantised_formats() if self.files.is_gguf else []
+
     def load_tokenizer(self, chat_template: object = None) -> Tokenizer:
+        template = None
+        if chat_template:
+            template = read_template(chat_template)
+            compile_template(template)
+        return self._gguf_tokenizer(template) if self.tokenizer_files.is_gguf else self._json_tokenizer(template)
+
+    def _gguf_tokenizer(self, chat_template: str | None) -> Tokenizer:
+        files = self.tokenizer_files
+        settings = self.gguf_settings(files)
+        tokenizer, config = tokenizer_from(files.gguf().header.vocabulary() | settings)
+        return Tokenizer(tokenizer, config, chat_template or gguf_generation.chat_templates(settings))
+
+    def _json_tokenizer(self, chat_template: str | None) -> Tokenizer:
         files = self.tokenizer_files
         config = {**self.config, **files.json("special_tokens_map.json"), **files.json("tokenizer_config.json")}
         template = files.json("chat_template.json").get("chat_template", config.get("chat_template"))
         if chat_template:
-            template = read_template(chat_template)
-            compile_template(template)
+            template = chat_template
         elif (files.folder / "chat_template.jinja").is_file():
             template = read_template(files.folder / "chat_template.jinja")
         elif isinstance(template, list):
@@ -41,6 +63,8 @@ class Checkpoint:
         """The tokenizer's own comes first."""
         configured = self.files.json("generation_config.json").get("eos_token_id", self.config.get("eos_token_id"))
         ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+        if self.files.is_gguf:
+            ids += gguf_generation.other_stop_ids(self.gguf_settings(self.files), tokenizer)
         if not all(isinstance(token, int | None) for token in ids):
             raise ModelLoadError(
                 f"The model's eos_token_id must be an id or a list of ids, not {check.shown(configured)}."
@@ -49,6 +73,8 @@ class Checkpoint:
 
     def generation_config(self, source: str) -> JsonObject:
         """`source` is the engine's option of that name."""
+        if source == "auto" and self.files.is_gguf:
+            return gguf_generation.generation_config(self.gguf_settings(self.files))
         if source == "auto":
             return self.files.json("generation_config.json")
         if source == "vllm":
@@ -61,9 +87,23 @@ class Checkpoint:
 
 def open_checkpoint(args: EngineArgs) -> Checkpoint:
     files = find_model(str(args.model), args.revision, args.download_dir, args.hf_token)
-    config = {**read_json(files.required("config.json")), **(args.hf_overrides or {})}
+    own = _gguf_config(files, args) if files.is_gguf else read_json(files.required("config.json"))
+    config = {**own, **(args.hf_overrides or {})}
     tokenizer_files = files
     if args.tokenizer or args.tokenizer_revision:
         name = str(args.tokenizer or args.model)
-        tokenizer_files = find_model(name, args.tokenizer_revision, args.download_dir, args.hf_token)
+        tokenizer_files = find_model(name, args.tokenizer_revision, args.download_dir, args.hf_token, "tokenizer.json")
     return Checkpoint(files, config, tokenizer_files)
+
+
+def _gguf_config(files: ModelFiles, args: EngineArgs) -> JsonObject:
+    if args.model_impl == "transformers":  # Before the download, which reading any key needs.
+        check.refuse("model_impl", args.model_impl, "auto or native for a GGUF file")
+    settings = _gguf_settings(files, args.hf_overrides or {})
+    return {f"{role}_token_id": gguf_generation.token_id(settings, role) for role in ("bos", "eos")}
+
+
+def _gguf_settings(files: ModelFiles, overrides: JsonObject) -> JsonObject:
+    """GGUF's keys have dots, and those of config.json have none. A null removes a key."""
+    own_overrides = {key: value for key, value in overrides.items() if "." in str(key)}
+    return without_nulls(files.gguf().header.settings | own_overrides)

@@ -64,7 +64,7 @@ def batch(
 def run_batch(
     source: Annotated[Path, typer.Option("-i", "--input-file", help="Requests in OpenAI's batch format.")],
     target: Annotated[Path, typer.Option("-o", "--output-file", help="Where the responses go.")],
-    model: Annotated[str, typer.Option(help="A Hugging Face id, or a folder.")],
+    model: Annotated[str, typer.Option(help="A Hugging Face id, a folder or a GGUF file.")],
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="What requests call the model. Repeatable.")
     ] = None,

@@ -14,7 +14,9 @@ from oddsmith.cli import options, terminal
 from oddsmith.display import html
 from oddsmith.errors import InvalidRequestError
 
-_Side = Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or a server's URL.", show_default=False)]
+_Side = Annotated[
+    str, typer.Argument(help="A Hugging Face id, a folder, a GGUF file or a server's URL.", show_default=False)
+]
 _OPTION_HELP = "KEY=VALUE for this side: an engine option; or for a URL, model or top_k. Repeatable."
 
 

@@ -21,7 +21,7 @@ from oddsmith.config import EngineArgs
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.sampling_params import SamplingParams
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face id, or a folder.", show_default=False)]
+Model = Annotated[str, typer.Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write a self-contained page to this file.")]
 

@@ -1,7 +1,6 @@
 """A file job's finished work, kept beside its output until the end, so that the same command can resume."""
 
 import fcntl
-import hashlib
 import json
 import os
 import secrets
@@ -35,11 +34,6 @@ class Counts(NamedTuple):
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts(*map(sum, zip(self, other, strict=True)))
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _write_whole(path: Path, text: str) -> None:

@@ -12,6 +12,7 @@ import oddsmith
 from oddsmith.base.options import changed
 from oddsmith.data.arrow_types import DataType, Schema, Table
 from oddsmith.data.config import Task
+from oddsmith.data.journal import digest
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 
@@ -107,11 +108,15 @@ def kept_name(name: str, outputs: Collection[str], inputs: Collection[str]) -> s
 
 
 def provenance(config: EngineConfig, task: Task) -> Row:
+    checkpoint = config.model.checkpoint
+    gguf_files = checkpoint.files.weight_files() if checkpoint.files.is_gguf else []
     return {
         "schema_version": SCHEMA_VERSION,
         "version": oddsmith.__version__,
         "model": config.model_name,
-        "revision": config.model.checkpoint.files.commit,
+        "revision": checkpoint.files.commit,
+        "weight_formats": checkpoint.weight_formats(),
+        "gguf_sha256": {file.name: digest(file) for file in gguf_files},
         "instruction_set": config.backend.isa,
         "arithmetic": config.backend.arithmetic,
         "task": task,

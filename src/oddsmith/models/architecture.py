@@ -35,6 +35,7 @@ class Architecture:
     position_embedding: str | None = None
     layers: list[Layer]
     final_norm: str
+    output: str = "lm_head"
     unused: tuple[str, ...]
     """Patterns for the names of tensors that some checkpoints hold and nothing needs."""
 

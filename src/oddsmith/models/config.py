@@ -24,13 +24,15 @@ _MAX_SIZE = 1 << 24
 class ModelConfig:
     """A missing key takes the default that Transformers gives it, which the family supplies."""
 
-    def __init__(self, values: Mapping[str, object], wanted_length: int | None = None) -> None:
-        self._values = values
+    def __init__(
+        self, values: Mapping[str, object], wanted_length: int | None = None, origin: str = "config.json"
+    ) -> None:
+        self._values, self._origin = values, origin
         self.wanted_length = wanted_length
         """The user's max_model_len."""
 
     def only(self, values: Mapping[str, object]) -> "ModelConfig":
-        return ModelConfig(values, self.wanted_length)
+        return ModelConfig(values, self.wanted_length, self._origin)
 
     def over(self, values: Mapping[str, object]) -> "ModelConfig":
         return self.only({**self._values, **values})
@@ -45,7 +47,7 @@ class ModelConfig:
 
     def refuse(self, key: str, supported: str) -> NoReturn:
         raise ModelLoadError(
-            f"config.json has {key} = {shown(self.get(key))}, but Oddsmith supports only {supported}. "
+            f"{self._origin} has {key} = {shown(self.get(key))}, but Oddsmith supports only {supported}. "
             "Mend the file, or choose a model from docs/models.md."
         )
 

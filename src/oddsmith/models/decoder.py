@@ -2,13 +2,13 @@
 
 from oddsmith.backends.interface import Backend, Linear, Step, Tensor
 from oddsmith.backends.weights import are_copies
-from oddsmith.checkpoints.tensors import Tensors
+from oddsmith.checkpoints.tensor_source import TensorSource
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.layers.parts import Loader, Projection
 
 
 class Decoder:
-    def __init__(self, backend: Backend, model: Architecture, tensors: Tensors) -> None:
+    def __init__(self, backend: Backend, model: Architecture, tensors: TensorSource) -> None:
         self._backend, self._embedding_scale = backend, model.embedding_scale
         loader, width = Loader(backend, tensors, model.norms), model.hidden_size
         # The largest tensors go first, while there is most room for a second copy of one.
@@ -40,9 +40,9 @@ class Decoder:
         return self._head(hidden_states, None)
 
 
-def _load_vocabulary(backend: Backend, model: Architecture, tensors: Tensors) -> tuple[Linear, Linear]:
+def _load_vocabulary(backend: Backend, model: Architecture, tensors: TensorSource) -> tuple[Linear, Linear]:
     """The embedding and the output layer. A tied pair may be stored under either name, or under both."""
-    names = [f"{model.embedding}.weight", "lm_head.weight"]
+    names = [f"{model.embedding}.weight", f"{model.output}.weight"]
     if model.tied:
         names = [name for name in names if name in tensors] or names
     tables = [tensors.take(name, model.vocab_size, model.hidden_size) for name in names]

@@ -1,12 +1,13 @@
 """Chooses what will run a model, and learns its size before any weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oddsmith.backends.choice import require_torch_extra
 from oddsmith.backends.interface import Backend, Network
 from oddsmith.base.checks import refuse, shown
 from oddsmith.checkpoints.checkpoint import Checkpoint
 from oddsmith.checkpoints.quantized import Scheme, read_scheme, require_unquantized
+from oddsmith.checkpoints.gguf_tensors import GgufTensors, InterleavedHeads
 from oddsmith.checkpoints.tensors import Tensors
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
@@ -14,6 +15,8 @@ from oddsmith.models import families
 from oddsmith.models.architecture import Architecture, ModelSize
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.decoder import Decoder
+from oddsmith.models.gguf_config import GgufKeys
+from oddsmith.models.gguf_names import as_stored, interleaved_heads
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,12 @@ class ModelSource:
     architecture: Architecture | None
     """None for a model that runs through Transformers."""
     scheme: Scheme | None = None
+    interleaved: dict[str, InterleavedHeads] = field(default_factory=dict)
+    """The modules of a GGUF file whose rows conversion has reordered."""
 
     def load(self, backend: Backend, args: EngineArgs) -> Network:
+        if self.architecture is not None and self.checkpoint.files.is_gguf:
+            return Decoder(backend, self.architecture, GgufTensors(self.checkpoint.files.gguf(), self.interleaved))
         if self.architecture is not None:
             tensors = Tensors(self.checkpoint.files.weight_files(), self.architecture.prefixes, self.scheme)
             return Decoder(backend, self.architecture, tensors)
@@ -34,6 +41,8 @@ class ModelSource:
 
 
 def choose_source(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
+    if checkpoint.files.is_gguf:
+        return _from_gguf(checkpoint, args)
     config = ModelConfig(checkpoint.config, args.max_model_len)
     config.require(is_causal=True)
     model_type = config.get("model_type")
@@ -44,6 +53,22 @@ def choose_source(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
         return _through_transformers(checkpoint, args, f"The model_type {shown(model_type)} has no native file, so it")
     architecture = families.describe(config)
     return ModelSource(checkpoint, architecture.size, architecture, read_scheme(checkpoint.config))
+
+
+def _from_gguf(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
+    model, settings = checkpoint.files.gguf(), checkpoint.gguf_settings(checkpoint.files)
+    file, name, known = model.header.file, str(settings.get("general.architecture")), families.gguf_architectures()
+    if name not in known:
+        ModelConfig(settings, origin=str(file)).refuse("general.architecture", ", ".join(known))
+    keys = GgufKeys(model, settings, name)
+    derived = known[name].config(keys)
+    keys.require_all_read()
+
+    config = ModelConfig(derived | checkpoint.config, args.max_model_len, f"The config made from {file}")
+    config.require(quantization_config=None, is_causal=True)
+    architecture = as_stored(families.describe(config), model.tensors, tuple(keys.tensors_read))
+    interleaved = interleaved_heads(architecture) if known[name].interleaved else {}
+    return ModelSource(checkpoint, architecture.size, architecture, interleaved=interleaved)
 
 
 def _through_transformers(checkpoint: Checkpoint, args: EngineArgs, needed_by: str) -> ModelSource:

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 from oddsmith.models.layers.layer import Layer
 
 DEFAULTS = {
@@ -14,12 +16,12 @@ DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
+_CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 
 
 def describe(config: ModelConfig) -> Architecture:
     config.require(architectures=["Gemma2ForCausalLM"])
-    caps = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-    config = config.with_defaults(**DEFAULTS, **caps, max_position_embeddings=8192)
+    config = config.with_defaults(**DEFAULTS, **_CAPS, max_position_embeddings=8192)
     return llama.with_windows(layout(config, head_norms=False), config, lambda index: index % 2 == 0)
 
 
@@ -53,4 +55,19 @@ def layout(config: ModelConfig, head_norms: bool) -> Architecture:
     )
 
 
+def gguf_layout(keys: GgufKeys, model_type: str, layers_of_27b: int) -> JsonObject:
+    """The scale of the queries is not stored. It follows a head's size, except in the largest model."""
+    config = llama.gguf_layout(keys, model_type)
+    scalar = config["head_dim"]
+    if keys.layers == layers_of_27b:
+        scalar = config["hidden_size"] // config["num_attention_heads"]
+    return config | {"query_pre_attn_scalar": scalar}
+
+
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    caps = {key: keys.number_if_set(key, default) for key, default in _CAPS.items()}
+    return gguf_layout(keys, "gemma2", layers_of_27b=46) | keys.windows(default=4096) | caps
+
+
 MODEL_TYPES = {"gemma2": describe}
+GGUF_ARCHITECTURES = {"gemma2": GgufFamily(gguf_config)}

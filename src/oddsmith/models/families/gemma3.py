@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import gemma2, llama
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 from oddsmith.models.layers.layer import Layer
 from oddsmith.models.rotary import rotary_embedding
 
@@ -41,4 +43,16 @@ def describe_text_of(config: ModelConfig) -> Architecture:
     return replace(model, prefixes=("model.", "language_model.", "model."), unused=unused)
 
 
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    config = gemma2.gguf_layout(keys, "gemma3_text", layers_of_27b=62) | keys.windows()
+    if config["sliding_window"] is None:
+        config |= {"sliding_window": config["max_position_embeddings"], "layer_types": ["full_attention"] * keys.layers}
+    return config | {
+        "rope_parameters": {"full_attention": config["rope_parameters"]},
+        "rope_local_base_freq": keys.number("rope.freq_base_swa", 1e4),
+        "final_logit_softcapping": keys.number_if_set("final_logit_softcapping"),
+    }
+
+
 MODEL_TYPES = {"gemma3_text": describe, "gemma3": describe_text_of}
+GGUF_ARCHITECTURES = {"gemma3": GgufFamily(gguf_config)}

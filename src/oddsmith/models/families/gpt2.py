@@ -1,8 +1,10 @@
 """GPT-2."""
 
 from oddsmith.backends.interface import AttentionShape
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 from oddsmith.models.layers.attention import SelfAttention
 from oddsmith.models.layers.feed_forward import Mlp
 from oddsmith.models.layers.layer import Layer
@@ -49,4 +51,19 @@ def describe(config: ModelConfig) -> Architecture:
     )
 
 
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    heads = keys.size("attention.head_count")
+    keys.require("attention.head_count_kv", heads)
+    return keys.common() | {
+        "model_type": "gpt2",
+        "n_embd": keys.size("embedding_length"),
+        "n_inner": keys.size("feed_forward_length"),
+        "n_head": heads,
+        "n_layer": keys.layers,
+        "n_positions": keys.size("context_length"),
+        "layer_norm_epsilon": keys.number("attention.layer_norm_epsilon"),
+    }
+
+
 MODEL_TYPES = {"gpt2": describe}
+GGUF_ARCHITECTURES = {"gpt2": GgufFamily(gguf_config)}

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from oddsmith.backends.interface import Activation, AttentionShape
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 from oddsmith.models.layers.attention import SelfAttention
 from oddsmith.models.layers.feed_forward import Mlp
 from oddsmith.models.layers.layer import Layer
@@ -110,4 +112,31 @@ def with_windows(model: Architecture, config: ModelConfig, slides: Callable[[int
     return with_layers(model, lambda index, layer: with_shape(layer, window=window) if sliding[index] else layer)
 
 
+def gguf_layout(keys: GgufKeys, model_type: str) -> JsonObject:
+    """The config that `layout` reads."""
+    hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+    head_dim = keys.size("attention.key_length", hidden // heads)
+    keys.require("attention.value_length", head_dim)
+    return {
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "intermediate_size": keys.size("feed_forward_length"),
+        "num_hidden_layers": keys.layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": keys.size("context_length"),
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        **keys.common(),
+        **keys.rotary(head_dim),
+    }
+
+
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    """Mistral is stored as Llama too, and only a window tells them apart."""
+    windows = keys.windows()
+    return gguf_layout(keys, "mistral" if windows["sliding_window"] else "llama") | windows
+
+
 MODEL_TYPES = {"llama": describe}
+GGUF_ARCHITECTURES = {"llama": GgufFamily(gguf_config, interleaved=True)}

@@ -1,8 +1,10 @@
 """Mistral: Llama with a sliding window. Ministral has it only in the layers that `layer_types` names."""
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -12,4 +14,9 @@ def describe(config: ModelConfig) -> Architecture:
     return llama.with_windows(llama.layout(config), config, lambda index: True)
 
 
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    return llama.gguf_layout(keys, "mistral") | keys.windows()
+
+
 MODEL_TYPES = {"mistral": describe, "ministral": describe}
+GGUF_ARCHITECTURES = {"mistral3": GgufFamily(gguf_config, interleaved=True)}

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 from oddsmith.models.layers.layer import Layer
 from oddsmith.models.layers.parts import Projection
 from oddsmith.models.rotary import scaling_key
@@ -33,4 +35,9 @@ def describe(config: ModelConfig) -> Architecture:
     return llama.with_windows(llama.with_layers(llama.layout(config, partial_rotary=True), layer), config)
 
 
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    return llama.gguf_layout(keys, "phi3") | keys.windows() | {"original_max_position_embeddings": keys.trained_length}
+
+
 MODEL_TYPES = {"phi3": describe}
+GGUF_ARCHITECTURES = {"phi3": GgufFamily(gguf_config)}

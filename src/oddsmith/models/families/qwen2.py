@@ -1,8 +1,10 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -22,4 +24,9 @@ def with_late_windows(model: Architecture, config: ModelConfig) -> Architecture:
     return llama.with_windows(model, config, lambda index: index >= first)
 
 
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    return llama.gguf_layout(keys, "qwen2")
+
+
 MODEL_TYPES = {"qwen2": describe}
+GGUF_ARCHITECTURES = {"qwen2": GgufFamily(gguf_config)}

@@ -1,8 +1,10 @@
 """Qwen3: each head of the queries and keys is normalised."""
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama, qwen2
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -16,4 +18,9 @@ def layout(config: ModelConfig) -> Architecture:
     return llama.layout(config, qkv_bias=bias, out_bias=bias, head_norms=True)
 
 
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    return llama.gguf_layout(keys, "qwen3")
+
+
 MODEL_TYPES = {"qwen3": describe}
+GGUF_ARCHITECTURES = {"qwen3": GgufFamily(gguf_config)}

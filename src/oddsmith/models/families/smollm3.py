@@ -1,8 +1,10 @@
 """SmolLM3: Llama, with no rotary embedding in some layers."""
 
+from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import llama
+from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 from oddsmith.models.layers.layer import Layer
 
 
@@ -25,4 +27,12 @@ def describe(config: ModelConfig) -> Architecture:
     return llama.with_windows(llama.with_layers(model, layer), config, lambda index: slides and not rotates[index])
 
 
+def gguf_config(keys: GgufKeys) -> JsonObject:
+    config = llama.gguf_layout(keys, "smollm3")
+    if keys.get("attention.rope_pattern") is not None:
+        config["no_rope_layers"] = keys.per_layer("attention.rope_pattern")
+    return config
+
+
 MODEL_TYPES = {"smollm3": describe}
+GGUF_ARCHITECTURES = {"smollm3": GgufFamily(gguf_config, interleaved=True)}

@@ -8,7 +8,7 @@ import numpy as np
 from oddsmith.backends.interface import Activation, Backend, Linear, Norm, Tensor
 from oddsmith.backends.weights import Weight, as_floats
 from oddsmith.base.arrays import Floats
-from oddsmith.checkpoints.tensors import Tensors
+from oddsmith.checkpoints.tensor_source import TensorSource
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Projection:
 
 
 class Loader:
-    def __init__(self, backend: Backend, tensors: Tensors, norms: NormKind) -> None:
+    def __init__(self, backend: Backend, tensors: TensorSource, norms: NormKind) -> None:
         self.backend, self._tensors, self._norms = backend, tensors, norms
 
     def _vector(self, name: str, size: int) -> Floats:
