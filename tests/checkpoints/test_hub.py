@@ -5,11 +5,13 @@ import http.server
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
 
 import pytest
+import tiny_gguf
 import tiny_models
 from helpers import cli
 
@@ -18,15 +20,21 @@ from oddsmith.data import EngineProcessorConfig
 
 TOKEN = "hf_s3cret"
 ADVICE = "Your request to access model org/gated is awaiting a review from the repo authors."
-COMMITS = {"main": "a" * 40, "other": "b" * 40}
+COMMITS = {"main": "a" * 40, "other": "b" * 40, "gguf": "c" * 40}
 
 
 @pytest.fixture(scope="module")
 def hub(tiny, tmp_path_factory):
     """As on the Hub, anyone may list a gated model's files, and reading them needs the token."""
     other = tmp_path_factory.mktemp("other")
-    tiny_models.save_tokenizer(other, template="the other revision: {{ messages[0].content }}")
-    folders = {COMMITS["main"]: tiny, COMMITS["other"]: other}
+    tiny_models.save_tokenizer(other, template="the other revision")
+    quantised = tmp_path_factory.mktemp("quantised")
+    stored = tiny_gguf.convert(shutil.copytree(tiny, tmp_path_factory.mktemp("copy") / "tiny"))
+    stored.write(quantised / "tiny-F32.gguf", split_max_tensors=12)
+    stored.write(quantised / "tiny-Q4_K_M.gguf")
+    stored.write(quantised / "tiny-Q8_0.gguf")
+    shutil.copy(tiny / "config.json", quantised)
+    folders = {COMMITS["main"]: tiny, COMMITS["other"]: other, COMMITS["gguf"]: quantised}
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -85,6 +93,32 @@ print(llm.chat([{{"role": "user", "content": "Hi"}}])[0].prompt, llm._engine.con
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.startswith("the other revision")
     assert TOKEN not in printed
+
+
+@pytest.mark.usefixtures("on_the_hub")
+def test_only_the_chosen_gguf_is_fetched(tmp_path, monkeypatch):
+    def load(*names):
+        script = f"""
+import sys, oddsmith
+for name in sys.argv[1:]:
+    try:
+        print(oddsmith.LLM(name, revision="gguf", hf_token={TOKEN!r})._engine.config.model_name)
+    except oddsmith.ModelLoadError as error:
+        print(error)
+"""
+        return subprocess.check_output([sys.executable, "-c", script, *names], text=True).splitlines()
+
+    chosen = ["org/gated:f32", "org/gated/tiny-Q8_0.gguf"]
+    *loaded, unknown, untagged = load(*chosen, "org/gated:Q2_K", "org/gated")
+    assert loaded == chosen
+    assert unknown.endswith("F32, Q4_K_M, Q8_0.")
+    assert untagged.startswith("org/gated has several")
+    fetched = sorted(file.name for file in tmp_path.rglob("*.gguf"))
+    assert fetched == ["tiny-F32-00001-of-00002.gguf", "tiny-F32-00002-of-00002.gguf", "tiny-Q8_0.gguf"]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    *loaded, absent = load(*chosen, "org/gated:Q4_K_M")
+    assert loaded == chosen
+    assert absent.startswith("Could not fetch tiny-Q4_K_M.gguf")
 
 
 def test_workers_get_the_token_and_nothing_shows_it():

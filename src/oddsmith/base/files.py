@@ -1,6 +1,7 @@
-"""Reads text as people save it."""
+"""Reads text as people save it, and tells files apart."""
 
 import functools
+import hashlib
 import io
 import logging
 import re

@@ -18,7 +18,7 @@ from oddsmith.text.tokenizer import Tokenizer
 class Checkpoint:
     files: ModelFiles
     config: JsonObject
-    """config.json, with the caller's overrides. For GGUF, only those and the ids of BOS and EOS: the family makes the rest."""
+    """config.json, with the caller's overrides. A GGUF file's has only BOS and EOS: its family makes the rest."""
     tokenizer_files: ModelFiles
 
     def gguf_settings(self, files: ModelFiles) -> JsonObject:

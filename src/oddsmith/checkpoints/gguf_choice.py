@@ -48,7 +48,7 @@ def _models_by_tag(names: Iterable[str]) -> dict[str, str]:
     stems = [PurePosixPath(path).name for path in by_path]
     if len(set(stems)) < len(stems):
         return by_path
-    shared_words = re.sub(r"[^-.]*$", "", os.path.commonprefix(stems))
+    shared_words = re.sub(r"[^-.]*$", "", os.path.commonprefix(stems))  # noqa: RUF071
     return {stem.removeprefix(shared_words): name for stem, name in zip(stems, by_path.values(), strict=True)}
 
 

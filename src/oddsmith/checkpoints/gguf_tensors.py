@@ -22,7 +22,7 @@ _EXPERT = re.compile(r"(?P<stack>.*_exps)\.(?P<number>\d+)\.weight")
 class InterleavedHeads(NamedTuple):
     """The first heads of a projection, in each of which rows that rotate together have been made neighbours."""
 
-    count: int
+    number: int
     size: int
 
 
@@ -86,6 +86,6 @@ class GgufTensors:
 def _in_halves(weight: FloatWeight | BlockWeight, heads: InterleavedHeads) -> Weight:
     """The backends rotate a head's first half with its second. Blocks run along rows, so moving rows loses nothing."""
     order = np.arange(len(weight.data))
-    paired = order[: heads.count * heads.size].reshape(heads.count, heads.size // 2, 2)
+    paired = order[: heads.number * heads.size].reshape(heads.number, heads.size // 2, 2)
     order[: paired.size] = paired.transpose(0, 2, 1).flatten()
     return replace(weight, data=weight.data[order])  # type: ignore[arg-type]

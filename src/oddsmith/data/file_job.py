@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from oddsmith.base.files import digest
 from oddsmith.base.options import changed
 from oddsmith.checkpoints.files import find_model
 from oddsmith.config import EngineArgs
-from oddsmith.data.journal import Counts, Journal, digest, open_journal
+from oddsmith.data.journal import Counts, Journal, open_journal
 from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
 from oddsmith.engine.resolve import CACHE_REMEDY

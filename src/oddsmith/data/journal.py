@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from oddsmith.base.checks import shown
+from oddsmith.base.files import digest
 from oddsmith.base.options import declared
 from oddsmith.config import EngineArgs
 from oddsmith.data.schema import Row

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 import oddsmith
+from oddsmith.base.files import digest
 from oddsmith.base.options import changed
 from oddsmith.data.arrow_types import DataType, Schema, Table
 from oddsmith.data.config import Task
-from oddsmith.data.journal import digest
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 

@@ -43,7 +43,6 @@ def gguf_config(keys: GgufKeys) -> JsonObject:
         "num_experts": keys.size("expert_count"),
         "num_experts_per_tok": keys.size("expert_used_count"),
         "moe_intermediate_size": keys.size("expert_feed_forward_length"),
-        "mlp_only_layers": [index for index in range(keys.layers) if keys.has_tensor(f"blk.{index}.ffn_down.weight")],
         "norm_topk_prob": True,
     }
 
