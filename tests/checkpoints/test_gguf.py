@@ -354,5 +354,5 @@ def test_comparing_with_the_weights_that_it_stands_for(original, file):
 def test_an_engine_process(file):
     expected = LLM(file).chat(HELLO, SamplingParams(temperature=0, max_tokens=5), use_tqdm=False)[0].outputs[0].text
     with serving.serving(file) as server:
-        reply = server.openai.chat.completions.create(model=str(file), messages=HELLO, temperature=0, max_tokens=5)
+        reply = server.openai.chat.completions.create(model="m", messages=HELLO, temperature=0, max_tokens=5)
     assert reply.choices[0].message.content == expected

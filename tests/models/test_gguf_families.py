@@ -91,18 +91,11 @@ def test_hf_overrides_restore_a_window(tmp_path):
     assert_is(tmp_path, stored, hf_overrides={"model_type": "mistral", **WINDOW})
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "parts", "whole", "axis"),
-    [
-        ("llama", {}, ["attn_q", "attn_k", "attn_v"], "attn_qkv", 0),
-        ("qwen3_moe", EXPERTS, ["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", 1),
-    ],
-)
-def test_projections_that_the_converter_fused(tmp_path, family, options, parts, whole, axis):
-    stored = convert(save_family(tmp_path, family, **options))
+def test_queries_keys_and_values_that_the_converter_fused(tmp_path):
+    stored = convert(save_family(tmp_path, "llama"))
     for at in ("blk.0", "blk.1"):
-        separate = [stored.tensors.pop(f"{at}.{part}.weight") for part in parts]
-        stored.tensors[f"{at}.{whole}.weight"] = np.concatenate(separate, axis)
+        separate = [stored.tensors.pop(f"{at}.attn_{part}.weight") for part in "qkv"]
+        stored.tensors[f"{at}.attn_qkv.weight"] = np.concatenate(separate)
     assert_is(tmp_path, stored)
 
 

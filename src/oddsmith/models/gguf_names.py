@@ -75,8 +75,6 @@ class _Block:
     def _mlp(self, mlp: Mlp, suffix: str) -> Mlp:
         if len(mlp.inner.modules) == 1:
             inner = self._single(mlp.inner, f"ffn_up{suffix}")
-        elif self._has("ffn_gate_up_exps.weight"):
-            inner = self._single(mlp.inner, f"ffn_gate_up{suffix}")
         else:
             inner = self._joined(mlp.inner, dict.fromkeys([f"ffn_gate{suffix}", f"ffn_up{suffix}"], mlp.out.inputs))
         out_norm = mlp.out_norm and f"{self._at}.post_ffw_norm"
