@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, normalizers, processors
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject
@@ -63,12 +63,16 @@ def _sentencepiece(vocabulary: Vocabulary, *, has_merges: bool) -> tokenizers.To
     merges = stored_merges(vocabulary, ids) if has_merges else merges_from_scores(vocabulary, adds_space=adds_space)
     unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
     tokenizer = _bpe(ids, merges, fuse_unk=True, byte_fallback=True, **unknown)
-    normalising: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+    if not adds_space:
+        tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    elif "[INST]" in ids:
+        # Mistral's templates write the space after a special token themselves, since v0.3.
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)
+    else:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)])
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:
-        normalising.insert(0, normalizers.Prepend(SPACE))
         decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence(normalising)
     tokenizer.decoder = decoders.Sequence(decoding)
     return tokenizer
 
