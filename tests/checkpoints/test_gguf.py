@@ -21,7 +21,7 @@ from tiny_models import EOS, save_family, save_gpt2, save_tokenizer
 
 from oddsmith import LLM, EngineArgs, InvalidRequestError, ModelLoadError, SamplingParams
 from oddsmith.checkpoints import gguf_model, gguf_types
-from oddsmith.checkpoints.files import find_model
+from oddsmith.checkpoints.finding import find_model
 from oddsmith.checkpoints.gguf_choice import choose_gguf
 from oddsmith.data import read_provenance
 from oddsmith.engine.startup import configure
@@ -203,6 +203,7 @@ def test_keys_that_change_nothing_are_accepted(stored, file, path):
     assert result(stored.changed(keys).write(path)) == result(file)
     stored.changed({"llama.pooling_type": 3}).write(path)
     assert result(path, hf_overrides={"llama.pooling_type": None}) == result(file)
+    assert_refused(file, "hf_overrides.*lama.block_count", hf_overrides={"lama.block_count": 1})
 
 
 def test_the_types_agree_with_the_package():

@@ -27,7 +27,7 @@ COMMITS = {"main": "a" * 40, "other": "b" * 40, "gguf": "c" * 40}
 def hub(tiny, tmp_path_factory):
     """As on the Hub, anyone may list a gated model's files, and reading them needs the token."""
     other = tmp_path_factory.mktemp("other")
-    tiny_models.save_tokenizer(other, template="the other revision")
+    tiny_models.save_tokenizer(other, template="the other revision {{ messages[0].content }}")
     quantised = tmp_path_factory.mktemp("quantised")
     stored = tiny_gguf.convert(shutil.copytree(tiny, tmp_path_factory.mktemp("copy") / "tiny"))
     stored.write(quantised / "tiny-F32.gguf", split_max_tensors=12)

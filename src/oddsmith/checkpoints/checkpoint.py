@@ -6,7 +6,8 @@ from pathlib import Path
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.checkpoints import gguf_generation
-from oddsmith.checkpoints.files import ModelFiles, find_model, read_json
+from oddsmith.checkpoints.files import ModelFiles, read_json
+from oddsmith.checkpoints.finding import find_model
 from oddsmith.checkpoints.gguf_tokenizer import tokenizer_from
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
@@ -99,11 +100,20 @@ def open_checkpoint(args: EngineArgs) -> Checkpoint:
 def _gguf_config(files: ModelFiles, args: EngineArgs) -> JsonObject:
     if args.model_impl == "transformers":  # Before the download, which reading any key needs.
         check.refuse("model_impl", args.model_impl, "auto or native for a GGUF file")
-    settings = _gguf_settings(files, args.hf_overrides or {})
+    overrides = args.hf_overrides or {}
+    sections = sorted({key.partition(".")[0] for key in files.gguf().header.settings})
+    for key in _gguf_keys(overrides):
+        if key.partition(".")[0] not in sections:  # Nothing would read it, or refuse it.
+            check.refuse("hf_overrides", key, f"a key in one of the file's sections, {check.shown(sections)}")
+    settings = _gguf_settings(files, overrides)
     return {f"{role}_token_id": gguf_generation.token_id(settings, role) for role in ("bos", "eos")}
 
 
 def _gguf_settings(files: ModelFiles, overrides: JsonObject) -> JsonObject:
-    """GGUF's keys have dots, and those of config.json have none. A null removes a key."""
-    own_overrides = {key: value for key, value in overrides.items() if "." in str(key)}
-    return without_nulls(files.gguf().header.settings | own_overrides)
+    """A null removes a key."""
+    return without_nulls(files.gguf().header.settings | _gguf_keys(overrides))
+
+
+def _gguf_keys(overrides: JsonObject) -> JsonObject:
+    """GGUF's keys have dots, and those of config.json have none."""
+    return {key: value for key, value in overrides.items() if isinstance(key, str) and "." in key}

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from oddsmith.base.files import digest
 from oddsmith.base.options import changed
-from oddsmith.checkpoints.files import find_model
+from oddsmith.checkpoints.finding import find_model
 from oddsmith.config import EngineArgs
 from oddsmith.data.journal import Counts, Journal, open_journal
 from oddsmith.data.readers import Reader, Record
