@@ -81,3 +81,15 @@ def assert_exact(llm, oracle, tokens):
     error = np.abs(logprobs[1:] - oracle.logprobs(tokens)[:-1]).max()
     print(f"largest error: {error:.2g}")
     assert error < 1e-3
+
+
+def assert_repeats(folder, **options):
+    """Alone and whole, against in a crowd and in scraps on one thread; and generated against re-scored."""
+    fields = {"seed": 1, "logprobs": 3, "prompt_logprobs": 0, "max_tokens": 20, "ignore_eos": True}
+    llm = LLM(folder, num_threads=3, enable_prefix_caching=False, **options)
+    alone = run(llm, ids(270), **fields)
+    crowded = LLM(folder, max_num_batched_tokens=13, num_threads=1, **options)
+    crowd = crowded.generate([ids(9, 1), ids(270), ids(40, 2)], SamplingParams(**fields), use_tqdm=False)
+    assert essence(crowd[1]) == essence(alone)
+    rescored = run(llm, ids(270) + alone.outputs[0].token_ids, max_tokens=0, prompt_logprobs=3)
+    assert rescored.prompt_logprobs[270:] == alone.outputs[0].logprobs

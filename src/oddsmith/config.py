@@ -36,6 +36,12 @@ def _device(name: str, value: object) -> str:
     return str(value)
 
 
+def _quantization(name: str, value: object) -> str:
+    """vLLM's names for a checkpoint's method are taken too, and checked against it. Marlin is only a kernel."""
+    method = value.removesuffix("_marlin") if isinstance(value, str) else value
+    return check.one_of(name, method, ("int8", "awq", "compressed-tensors", "fp8", "gguf", "gptq", "mxfp4"))
+
+
 def _context_length(name: str, value: object) -> int | None:
     """vLLM's auto and -1 ask for the longest context that fits, as None does."""
     return None if str(value).lower() in ("auto", "-1") else check.integer(name, value, 1)
@@ -124,11 +130,15 @@ class EngineArgs(options.Options):
     )
     model_impl: str = option("auto", one_of("auto", "native", "transformers"), "native, transformers or auto.")
     trust_remote_code: bool = option(False, BOOLEAN, "Let Transformers run the code that comes with a model.")
-    quantization: str | None = option(None, one_of("int8"), "int8 halves the weights, at a small cost in accuracy.")
+    quantization: str | None = option(
+        None,
+        Kind(str, _quantization),
+        "int8 halves float weights, at a small cost in accuracy.",
+    )
     activation_dtype: str = option(
         "auto",
         _float_type("auto", "float32", "int8"),
-        "For quantised weights: float32 is exact, and int8 is faster. auto is float32, but int8 with quantization=int8.",
+        "For quantised weights: float32 is exact, and int8 is faster. quantization=int8 implies int8.",
     )
     kv_cache_dtype: str = option("auto", _float_type("auto", "float32", "float16"), "float16 halves the cache.")
     enforce_eager: bool = option(False, BOOLEAN, "Capture no CUDA graphs.", changes_results=False)

@@ -20,9 +20,10 @@ from tiny_gguf import Type, convert
 from tiny_models import EOS, save_family, save_gpt2, save_tokenizer
 
 from oddsmith import LLM, EngineArgs, InvalidRequestError, ModelLoadError, SamplingParams
-from oddsmith.checkpoints import gguf_model, gguf_types
 from oddsmith.checkpoints.finding import find_model
-from oddsmith.checkpoints.gguf_choice import choose_gguf
+from oddsmith.checkpoints.gguf import model as gguf_model
+from oddsmith.checkpoints.gguf import tensor_types
+from oddsmith.checkpoints.gguf.choice import choose_gguf
 from oddsmith.data import read_provenance
 from oddsmith.engine.startup import configure
 
@@ -209,7 +210,7 @@ def test_keys_that_change_nothing_are_accepted(stored, file, path):
 def test_the_types_agree_with_the_package():
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
         is_readable = kind in (Type.F32, Type.F16, *gguf.quants._type_traits)
-        assert gguf_types.readable_type(kind.value) == ((kind.name, *sizes) if is_readable else None)
+        assert tensor_types.readable_type(kind.value) == ((kind.name, *sizes) if is_readable else None)
 
 
 def patched(data, after, skip, code, value):

@@ -9,9 +9,9 @@ import huggingface_hub
 import pytest
 import tokenizers
 
-from oddsmith.checkpoints.gguf_pre_tokenizers import PRE_TOKENIZERS
-from oddsmith.checkpoints.gguf_tokenizer import tokenizer_from
-from oddsmith.checkpoints.gguf_vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
+from oddsmith.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
+from oddsmith.checkpoints.gguf.tokenizer import tokenizer_from
+from oddsmith.checkpoints.gguf.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from oddsmith.decoding.grammar import GrammarCompiler
 from oddsmith.errors import ModelLoadError
 from oddsmith.sampling_params import StructuredOutputsParams

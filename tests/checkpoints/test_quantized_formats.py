@@ -83,7 +83,7 @@ def test_format(tmp_path, quantizer, label):
     assert scheme.least_bits == (4 if "uint4" in label or "e2m1" in label else 8)
     assert pickle.loads(pickle.dumps(scheme)) == scheme
     assert bool(scheme.widened_formats) == label.endswith(("g8", "g16", "actorder"))
-    assert bool(scheme.widened_formats) == any("widened to float32" in note for note in scheme.notes)
+    assert bool(scheme.widened_formats) == ("widened to float32" in (scheme.quantization().note_on_widening or ""))
     if not scheme.widened_formats:
         assert isinstance(weight, GroupedWeight)
         assert weight.scales.shape == (SHAPE[0], len(range(0, SHAPE[1], weight.group_size)))
@@ -254,9 +254,8 @@ def test_other_spellings_of_a_config():
     assert scheme_of(Gptq(desc_act=True).config | {"static_groups": True}).formats == ["gptq-uint4-g32"]
 
 
-def test_one_note_for_activations_and_the_cache():
+def test_a_checkpoint_may_ask_for_rounded_activations_or_a_rounded_cache():
     cache = {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}
-    assert scheme_of(compressed()).notes == []
+    assert not scheme_of(compressed()).quantization().rounds_activations
     for config in (Compressed("W8A8").config | cache, compressed(config_groups={}, **cache), Fp8().config):
-        (note,) = scheme_of(config).notes
-        assert "differ from vLLM's" in note
+        assert scheme_of(config).quantization().rounds_activations

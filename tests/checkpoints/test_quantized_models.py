@@ -6,7 +6,7 @@ import transformers
 from helpers import assert_exact, ids
 from quantizers import Awq, Compressed, Fp8, Gptq, edit_config, quantize_folder
 from reference import Oracle
-from tiny_models import VOCAB_SIZE, _save, save_family
+from tiny_models import VOCAB_SIZE, _save, save_family, save_gpt2
 
 from oddsmith import LLM, ModelLoadError
 
@@ -43,6 +43,16 @@ def projections(quantizer):
 def test_family(tmp_path, family, options, quantizer):
     original = save_family(tmp_path / "original", family, **SIZES, **options)
     assert_matches_its_twin(original, tmp_path, quantizer.config, projections(quantizer), ("native", "torch"))
+
+
+def test_gpt2_whose_floats_are_stored_transposed(tmp_path):
+    original, quantizer = save_gpt2(tmp_path / "original", n_embd=64, n_head=4), Compressed("W4A16", group_size=32)
+
+    def turned(weight):
+        parts, values = quantizer(weight.T.contiguous())
+        return parts, values.T.contiguous()
+
+    assert_matches_its_twin(original, tmp_path, quantizer.config, lambda name: ".c_" in name and turned)
 
 
 def test_gemma3_with_a_vision_tower(tmp_path):

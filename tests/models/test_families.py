@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import assert_exact, essence, ids, run
+from helpers import assert_exact, assert_repeats, essence, ids, run
 from reference import Oracle
 from tiny_models import VOCAB_SIZE, _save, save_family
 
-from oddsmith import LLM, SamplingParams
+from oddsmith import LLM
 
 WINDOW = {"sliding_window": 37}
 QWEN = {"use_sliding_window": True, "max_window_layers": 1, **WINDOW}
@@ -65,18 +65,6 @@ def respell(file):
     file.write_text(
         json.dumps({key: value for key, value in config.items() if key not in ("layer_types", "no_rope_layers")})
     )
-
-
-def assert_repeats(folder, **options):
-    """Alone and whole, against in a crowd and in scraps on one thread; and generated against re-scored."""
-    fields = {"seed": 1, "logprobs": 3, "prompt_logprobs": 0, "max_tokens": 20, "ignore_eos": True}
-    llm = LLM(folder, num_threads=3, enable_prefix_caching=False, **options)
-    alone = run(llm, ids(270), **fields)
-    crowded = LLM(folder, max_num_batched_tokens=13, num_threads=1, **options)
-    crowd = crowded.generate([ids(9, 1), ids(270), ids(40, 2)], SamplingParams(**fields), use_tqdm=False)
-    assert essence(crowd[1]) == essence(alone)
-    rescored = run(llm, ids(270) + alone.outputs[0].token_ids, max_tokens=0, prompt_logprobs=3)
-    assert rescored.prompt_logprobs[270:] == alone.outputs[0].logprobs
 
 
 @pytest.mark.parametrize(("family", "options"), CASES)

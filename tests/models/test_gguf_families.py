@@ -118,7 +118,7 @@ def test_types_without_a_kernel_are_widened_and_counted(tmp_path, caplog):
     (line,) = caplog.messages
     assert "Q2_K, Q3_K, so" in line
     assert "64 KiB of memory" in line
-    assert config.model.checkpoint.weight_formats() == ["Q2_K", "Q3_K", "Q4_K", "Q6_K"]
+    assert config.weight_formats == ("Q2_K", "Q3_K", "Q4_K", "Q6_K")
     kept = [each for name, each in stored.tensors.items() if not name.endswith(("ffn_up.weight", "ffn_gate.weight"))]
     kept_bytes = sum((each[0] if isinstance(each, tuple) else each).nbytes for each in kept)
     assert config.backend.memory - config.spare_memory == kept_bytes + (64 << 10)

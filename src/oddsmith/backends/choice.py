@@ -61,7 +61,10 @@ class BackendConfig:
         if self.name == "torch":
             return f"torch-{self.device.partition(':')[0]}-{self.dtype}"
         halves = "kv16" if self.cache_dtype == "float16" else None
-        return "-".join(filter(None, [self.isa, self.quantization, halves]))
+        inputs = None
+        if (self.activation_dtype == "int8") != bool(self.quantization):
+            inputs = f"{self.activation_dtype}_inputs"
+        return "-".join(filter(None, [self.isa, self.quantization, inputs, halves]))
 
     def weight_bytes(self, count: int, stored_bytes: int) -> int:
         """What so many weights take once they are loaded."""
@@ -111,6 +114,10 @@ def _gpus(wanted: str) -> dict[str, GpuMemory]:
     return gpus
 
 
+def needs_native(args: EngineArgs) -> bool:
+    return args.backend == "native" or "int8" in (args.quantization, args.activation_dtype)
+
+
 def _wanted_device(args: EngineArgs, needs_torch: bool) -> str:
     if args.device is None:
         return "auto" if needs_torch or args.backend == "torch" else "cpu"
@@ -120,8 +127,7 @@ def _wanted_device(args: EngineArgs, needs_torch: bool) -> str:
 def _device(args: EngineArgs, needs_torch: bool, hardware: Hardware, notes: list[str]) -> str:
     device = _wanted_device(args, needs_torch)
     if device == "auto":
-        native_only = args.backend == "native" or args.quantization
-        device = "cpu" if native_only else next(iter(hardware.gpus), "cpu")
+        device = "cpu" if needs_native(args) else next(iter(hardware.gpus), "cpu")
         notes.append("Running on the CPU." if device == "cpu" else f"Running on the GPU ({device}).")
     if device != "cpu" and args.backend == "native":
         refuse("device", device, 'cpu with backend="native"')
@@ -136,7 +142,9 @@ def _activation_dtype(args: EngineArgs) -> str:
     return args.activation_dtype
 
 
-def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, notes: list[str]) -> BackendConfig:
+def choose_backend(
+    args: EngineArgs, needs_torch: bool, is_quantized: bool, hardware: Hardware, notes: list[str]
+) -> BackendConfig:
     """Adds to `notes` what the user should be told."""
     device, memory = _device(args, needs_torch, hardware, notes), hardware.memory
     if device.startswith("cuda"):
@@ -147,18 +155,19 @@ def choose_backend(args: EngineArgs, needs_torch: bool, hardware: Hardware, note
 
     name = "torch" if needs_torch or args.backend == "torch" or device != "cpu" else "native"
     dtype = "float32" if args.dtype == "auto" else str(args.dtype)
-    if name == "torch" and args.quantization:
-        refuse("quantization", args.quantization, "None with PyTorch; it is for the native kernels")
+    for option in ("quantization", "activation_dtype"):
+        if name == "torch" and getattr(args, option) == "int8":
+            refuse(option, "int8", "left out with PyTorch; it is for the native kernels")
     if name == "native" and dtype != "float32":
         notes.append("dtype has no effect on the native kernels: their arithmetic is float32.")
         dtype = "float32"
-    widens_on_cuda = device.startswith("cuda") and dtype == "float32" and not needs_torch
+    widens_on_cuda = device.startswith("cuda") and dtype == "float32" and not (needs_torch or is_quantized)
     return BackendConfig(
         name=name,
         device=device,
         dtype=dtype,
         cache_dtype=dtype if args.kv_cache_dtype == "auto" else args.kv_cache_dtype,
-        quantization=args.quantization,
+        quantization="int8" if args.quantization == "int8" else None,
         activation_dtype=_activation_dtype(args),
         num_threads=args.num_threads or hardware.cores,
         isa=hardware.isa,

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject, without_nulls
-from oddsmith.checkpoints import gguf_generation
 from oddsmith.checkpoints.files import ModelFiles, read_json
 from oddsmith.checkpoints.finding import find_model
-from oddsmith.checkpoints.gguf_tokenizer import tokenizer_from
+from oddsmith.checkpoints.gguf import generation as gguf_generation
+from oddsmith.checkpoints.gguf.tokenizer import tokenizer_from
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 from oddsmith.text.chat import compile_template, read_template
@@ -25,10 +25,6 @@ class Checkpoint:
     def gguf_settings(self, files: ModelFiles) -> JsonObject:
         """The file's keys, with the caller's overrides of them."""
         return _gguf_settings(files, self.config)
-
-    def weight_formats(self) -> list[str]:
-        """The quantised formats among its matrices."""
-        return self.files.gguf().quantised_formats() if self.files.is_gguf else []
 
     def load_tokenizer(self, chat_template: object = None) -> Tokenizer:
         template = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject
 from oddsmith.checkpoints import hub
-from oddsmith.checkpoints.gguf_model import GgufModel, open_gguf
+from oddsmith.checkpoints.gguf.model import GgufModel, open_gguf
 from oddsmith.errors import ModelLoadError, first_line
 
 _SINGLE_FILE = "model.safetensors"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from oddsmith.checkpoints import hub
 from oddsmith.checkpoints.files import SMALL_FILES, ModelFiles
-from oddsmith.checkpoints.gguf_choice import choose_gguf, is_gguf, shards_of
+from oddsmith.checkpoints.gguf.choice import choose_gguf, is_gguf, shards_of
 from oddsmith.errors import ModelLoadError
 
 

@@ -11,5 +11,8 @@ class TensorSource(Protocol):
     def take(self, name: str, *shape: int) -> Weight:
         """Refuses a tensor that is absent, or has another shape."""
 
+    def take_transposed(self, name: str, outputs: int, inputs: int) -> Weight:
+        """For a module that Transformers stores as [inputs, outputs]."""
+
     def require_all_taken(self, spare: tuple[str, ...]) -> None:
         """Refuses a tensor that was not taken, unless its name matches one of these patterns."""

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, field_validator, model_validator
 
+from oddsmith.backends.choice import needs_native
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import changed
@@ -124,8 +125,8 @@ class EngineProcessorConfig(_Config):
         check_option_names("engine_kwargs", self.engine_kwargs)
         # Checked here, where the user sees it, and not first in an actor.
         args = EngineArgs(self.model_source, **self.engine_kwargs)
-        if self.accelerator_type and (args.device == "cpu" or args.backend == "native" or args.quantization):
-            allowed = 'None where device="cpu", backend="native" or quantization keeps the model on the CPU'
+        if self.accelerator_type and (args.device == "cpu" or needs_native(args)):
+            allowed = 'None where device="cpu", backend="native" or 8-bit arithmetic keeps the model on the CPU'
             check.refuse("accelerator_type", self.accelerator_type, allowed)
         # A job uses no generation config unasked, so "auto" is no default here.
         asked = {"generation_config": args.generation_config} if self.engine_kwargs.get("generation_config") else {}

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from oddsmith.backends.choice import needs_native
 from oddsmith.base.machine import usable_cores
 from oddsmith.config import EngineArgs
 from oddsmith.data.config import EngineProcessorConfig
@@ -45,7 +46,7 @@ def _device(config: EngineProcessorConfig, cluster_has_gpus: bool) -> str:
     if config.accelerator_type:
         return _GPU
     wants_gpu = args.device == "auto" or args.backend == "torch" or args.model_impl == "transformers"
-    can_use_gpu = args.backend != "native" and not args.quantization and importlib.util.find_spec("torch")
+    can_use_gpu = not needs_native(args) and importlib.util.find_spec("torch")
     return _GPU if wants_gpu and can_use_gpu and cluster_has_gpus else "cpu"
 
 

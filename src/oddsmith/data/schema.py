@@ -115,7 +115,7 @@ def provenance(config: EngineConfig, task: Task) -> Row:
         "version": oddsmith.__version__,
         "model": config.model_name,
         "revision": checkpoint.files.commit,
-        "weight_formats": checkpoint.weight_formats(),
+        "weight_formats": list(config.weight_formats),
         "gguf_sha256": {file.name: digest(file) for file in gguf_files},
         "instruction_set": config.backend.isa,
         "arithmetic": config.backend.arithmetic,

@@ -7,7 +7,9 @@ from oddsmith.backends.interface import BLOCK_SIZE
 from oddsmith.base import checks as check
 from oddsmith.base.arithmetic import ceil_div
 from oddsmith.base.json_data import JsonObject
+from oddsmith.checkpoints.quantization import Quantization
 from oddsmith.config import EngineArgs
+from oddsmith.engine.quantization import check_quantization, notes_on_quantization
 from oddsmith.engine.score_cache import SCORE_BYTES
 from oddsmith.errors import InvalidRequestError, ModelLoadError
 from oddsmith.models.source import ModelSource
@@ -25,8 +27,9 @@ _GENERATION_KEYS = {
 @dataclass(frozen=True)
 class ModelFacts:
     source: ModelSource
+    quantization: Quantization
     stored_bytes: int
-    """The size of its weights' files."""
+    """What its weights take, unless the backend converts them."""
     eos_ids: list[int]
     generation_config: JsonObject
 
@@ -38,6 +41,8 @@ class EngineConfig:
     args: EngineArgs
     """As they were given, and frozen."""
     model: ModelSource
+    weight_formats: tuple[str, ...]
+    """The checkpoint's quantised ones."""
     backend: BackendConfig
     eos_ids: tuple[int, ...]
     """The tokenizer's own comes first."""
@@ -74,7 +79,9 @@ class EngineConfig:
 
 def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineConfig:
     size, notes = facts.source.size, _notes_on_source(args, facts.source)
-    backend = choose_backend(args, facts.source.architecture is None, hardware, notes)
+    check_quantization(args, facts.quantization)
+    backend = choose_backend(args, facts.source.architecture is None, bool(facts.quantization.formats), hardware, notes)
+    notes += notes_on_quantization(facts.quantization, backend)
     free = _memory_beside_weights(backend, backend.weight_bytes(size.weights, facts.stored_bytes))
     if args.max_model_len and args.max_model_len > size.context_length:
         check.refuse("max_model_len", args.max_model_len, f"at most the model's {size.context_length}")
@@ -94,6 +101,7 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
     return EngineConfig(
         args=args,
         model=facts.source,
+        weight_formats=facts.quantization.formats,
         backend=backend,
         eos_ids=tuple(token for token in facts.eos_ids if 0 <= token < size.vocab_size),
         sampling_defaults=sampling_defaults(facts.generation_config, args.override_generation_config or {}),

@@ -8,8 +8,8 @@ import numpy as np
 
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject, without_nulls
-from oddsmith.checkpoints.gguf_model import GgufModel
-from oddsmith.checkpoints.gguf_tensors import read_tensor
+from oddsmith.checkpoints.gguf.model import GgufModel
+from oddsmith.checkpoints.gguf.tensors import read_tensor
 from oddsmith.errors import ModelLoadError
 from oddsmith.models.config import ModelConfig
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from oddsmith.checkpoints.gguf_tensors import InterleavedHeads
+from oddsmith.checkpoints.gguf.tensors import InterleavedHeads
 from oddsmith.models.architecture import Architecture
 from oddsmith.models.layers.attention import SelfAttention
 from oddsmith.models.layers.feed_forward import MixtureOfExperts, Mlp

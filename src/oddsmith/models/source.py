@@ -6,8 +6,9 @@ from oddsmith.backends.choice import require_torch_extra
 from oddsmith.backends.interface import Backend, Network
 from oddsmith.base.checks import refuse, shown
 from oddsmith.checkpoints.checkpoint import Checkpoint
+from oddsmith.checkpoints.gguf.tensors import GgufTensors, InterleavedHeads
+from oddsmith.checkpoints.quantization import Quantization
 from oddsmith.checkpoints.quantized import Scheme, read_scheme, require_unquantized
-from oddsmith.checkpoints.gguf_tensors import GgufTensors, InterleavedHeads
 from oddsmith.checkpoints.tensors import Tensors
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
@@ -28,6 +29,24 @@ class ModelSource:
     scheme: Scheme | None = None
     interleaved: dict[str, InterleavedHeads] = field(default_factory=dict)
     """The modules of a GGUF file whose rows conversion has reordered."""
+
+    def quantization(self) -> Quantization:
+        if self.checkpoint.files.is_gguf:
+            return self.checkpoint.files.gguf().quantization()
+        return self.scheme.quantization() if self.scheme else Quantization()
+
+    def least_bytes(self) -> int:
+        """That the weights could take in memory, by what is known before their download."""
+        if self.checkpoint.files.is_gguf:  # Its config is in the same file.
+            return self.loaded_bytes()
+        return self.size.weights * (self.scheme.least_bits if self.scheme else 16) // 8
+
+    def loaded_bytes(self) -> int:
+        """What they take where the kernels keep their format. This downloads them."""
+        if self.checkpoint.files.is_gguf:
+            return self.checkpoint.files.gguf().loaded_bytes()
+        stored = sum(file.stat().st_size for file in self.checkpoint.files.weight_files())
+        return 4 * self.size.weights if self.scheme and self.scheme.widened_formats else stored
 
     def load(self, backend: Backend, args: EngineArgs) -> Network:
         if self.architecture is not None and self.checkpoint.files.is_gguf:

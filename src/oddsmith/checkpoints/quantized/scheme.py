@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from oddsmith.backends.weights import CodeFormat, Weight, are_copies
+from oddsmith.checkpoints.quantization import Quantization
 from oddsmith.checkpoints.quantized.codes import BITS
 from oddsmith.checkpoints.quantized.matrix import StoredMatrix
 from oddsmith.checkpoints.quantized.scales import Tile
@@ -80,21 +81,19 @@ class Scheme:
         """Those whose weights take 32 bits each in memory."""
         return sorted({self._label(encoding) for encoding in self.encodings if encoding.is_widened})
 
-    @property
-    def notes(self) -> list[str]:
-        notes = []
-        if self.rounds_activations:
-            notes.append(
-                "This checkpoint asks for quantised activations or a quantised KV cache. Oddsmith takes only its "
-                'weights and by default computes in float32, so logprobs differ from vLLM\'s. activation_dtype="int8" '
-                "rounds activations to 8 bits in groups of 32."
-            )
-        if self.widened_formats:
-            notes.append(
-                f"No kernel reads {' or '.join(self.widened_formats)}, so those weights are widened to float32. "
-                "They stay exact, and take 4 bytes each in memory."
-            )
-        return notes
+    def quantization(self) -> Quantization:
+        integers = {self._label(one) for one in self.encodings if one.format != "e4m3" and not one.is_widened}
+        return Quantization(
+            self.method, tuple(self.formats), tuple(sorted(integers)), self.rounds_activations, self._note_on_widening()
+        )
+
+    def _note_on_widening(self) -> str | None:
+        if not self.widened_formats:
+            return None
+        return (
+            f"No kernel reads {' or '.join(self.widened_formats)}, so those weights are widened to float32. "
+            "They stay exact, and take 4 bytes each in memory."
+        )
 
     def _label(self, encoding: Encoding) -> str:
         return f"{self.method}-{encoding.label}"

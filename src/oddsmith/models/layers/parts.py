@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from oddsmith.backends.interface import Activation, Backend, Linear, Norm, Tensor
-from oddsmith.backends.weights import Weight, as_floats
 from oddsmith.base.arrays import Floats
 from oddsmith.checkpoints.tensor_source import TensorSource
 
@@ -56,12 +55,9 @@ class Loader:
     def linear(
         self, projection: Projection, activation: Activation = "none", gated: bool = False, exact: bool = False
     ) -> Linear:
-        modules, inputs, take = projection.modules.items(), projection.inputs, self._tensors.take
-        parts: list[Weight]
-        if projection.transposed:
-            parts = [as_floats(take(f"{name}.weight", inputs, size)).transposed() for name, size in modules]
-        else:
-            parts = [take(f"{name}.weight", size, inputs) for name, size in modules]
+        modules = projection.modules.items()
+        take = self._tensors.take_transposed if projection.transposed else self._tensors.take
+        parts = [take(f"{name}.weight", size, projection.inputs) for name, size in modules]
         bias = None
         if projection.bias:
             bias = np.concatenate([self._vector(f"{name}.bias", size) for name, size in modules])

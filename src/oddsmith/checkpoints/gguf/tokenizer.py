@@ -8,9 +8,9 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject
-from oddsmith.checkpoints.gguf_merges import SPACE, Merge, merges_from_scores, stored_merges
-from oddsmith.checkpoints.gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-from oddsmith.checkpoints.gguf_vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary, refuse
+from oddsmith.checkpoints.gguf.merges import SPACE, Merge, merges_from_scores, stored_merges
+from oddsmith.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from oddsmith.checkpoints.gguf.vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary, refuse
 from oddsmith.errors import first_line
 
 _MODELS = ("gpt2", "llama", "gemma4")

@@ -11,9 +11,9 @@ import numpy as np
 
 from oddsmith.backends.weights import STORAGE_TYPES, BlockWeight, FloatWeight, Weight
 from oddsmith.base.checks import shown
-from oddsmith.checkpoints.gguf_header import StoredTensor
-from oddsmith.checkpoints.gguf_model import GgufModel
-from oddsmith.checkpoints.gguf_types import FLOAT_FORMATS
+from oddsmith.checkpoints.gguf.header import StoredTensor
+from oddsmith.checkpoints.gguf.model import GgufModel
+from oddsmith.checkpoints.gguf.tensor_types import FLOAT_FORMATS
 from oddsmith.errors import ModelLoadError
 
 _EXPERT = re.compile(r"(?P<stack>.*_exps)\.(?P<number>\d+)\.weight")
@@ -54,6 +54,10 @@ class GgufTensors:
             raise self._mismatch(f"{name} has the shape {list(tensor.shape)}, where they call for {list(shape)}")
         weight, heads = read_tensor(tensor), self._interleaved.get(name.rpartition(".")[0])
         return _in_halves(weight, heads) if heads else weight
+
+    def take_transposed(self, name: str, outputs: int, inputs: int) -> Weight:
+        """Conversion has already turned it."""
+        return self.take(name, outputs, inputs)
 
     def require_all_taken(self, spare: tuple[str, ...]) -> None:
         for name, tensor in self._tensors.items():

@@ -14,7 +14,7 @@ import numpy as np
 from oddsmith.base.arithmetic import round_up
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject
-from oddsmith.checkpoints.gguf_types import TensorType, readable_type, type_name
+from oddsmith.checkpoints.gguf.tensor_types import TensorType, readable_type, type_name
 from oddsmith.errors import ModelLoadError, first_line
 
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9

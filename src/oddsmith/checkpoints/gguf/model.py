@@ -7,8 +7,9 @@ from pathlib import Path
 
 from oddsmith.backends.weights import NATIVE_BLOCK_FORMATS
 from oddsmith.base.checks import in_bytes, shown
-from oddsmith.checkpoints.gguf_header import Header, StoredTensor, damaged, read_header
-from oddsmith.checkpoints.gguf_types import FLOAT_FORMATS
+from oddsmith.checkpoints.gguf.header import Header, StoredTensor, damaged, read_header
+from oddsmith.checkpoints.gguf.tensor_types import FLOAT_FORMATS
+from oddsmith.checkpoints.quantization import Quantization
 from oddsmith.errors import ModelLoadError
 
 _NOT_MODELS = {
@@ -25,13 +26,15 @@ class GgufModel:
     tensors: dict[str, StoredTensor]
     """Of all shards."""
 
-    def quantised_formats(self) -> list[str]:
-        return sorted({tensor.type.name for tensor in self.tensors.values()} - FLOAT_FORMATS.keys())
+    def quantization(self) -> Quantization:
+        formats = tuple(sorted({tensor.type.name for tensor in self.tensors.values()} - FLOAT_FORMATS.keys()))
+        integer_formats = tuple(name for name in formats if name in NATIVE_BLOCK_FORMATS)
+        return Quantization("gguf", formats, integer_formats, note_on_widening=self._note_on_widening())
 
     def loaded_bytes(self) -> int:
         return sum(map(_loaded_bytes, self.tensors.values()))
 
-    def note_on_widening(self) -> str | None:
+    def _note_on_widening(self) -> str | None:
         widened = [tensor for tensor in self.tensors.values() if _is_widened(tensor)]
         if not widened:
             return None

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddsmith.base.checks import shown
-from oddsmith.checkpoints.gguf_vocabulary import NORMAL, USER_DEFINED, Vocabulary, refuse
+from oddsmith.checkpoints.gguf.vocabulary import NORMAL, USER_DEFINED, Vocabulary, refuse
 
 SPACE = "▁"
 """How SentencePiece writes a space."""
