@@ -188,9 +188,11 @@ ENGINES = {
     "llama.cpp Q8_0": ("llama_cpp", llama_cpp, {"quantized": True}),
 }
 """Each with the module that it needs."""
+LARGER_CACHE = {"cache": 2 << 30}
 GGUF_ENGINES = {
-    "Oddsmith, float32": ("oddsmith", Oddsmith, {}),
-    "Oddsmith, int8": ("oddsmith", Oddsmith, {"activation_dtype": "int8"}),
+    "Oddsmith, original": ("oddsmith", Oddsmith, LARGER_CACHE),
+    "Oddsmith, float32": ("oddsmith", Oddsmith, LARGER_CACHE),
+    "Oddsmith, int8": ("oddsmith", Oddsmith, {**LARGER_CACHE, "activation_dtype": "int8"}),
     "llama.cpp": ("llama_cpp", llama_cpp, {}),
 }
 ALL_ENGINES = ENGINES | GGUF_ENGINES

@@ -1,6 +1,5 @@
 """GGUF files of a Llama-architecture model, on Oddsmith, llama.cpp and ik_llama.cpp."""
 
-import shlex
 import subprocess
 import sys
 import time
@@ -10,11 +9,12 @@ from statistics import median
 
 import numpy as np
 from engines import GGUF_ENGINES
-from race import errors, in_float64, started
+from race import errors, in_float64, reference, started
 from workloads import WORKLOADS
 
-ORIGINAL, IK = "Oddsmith", "ik_llama.cpp"
-FLOAT32, INT8, LLAMA_CPP = GGUF_ENGINES
+# Repacking weights as they load helps it on some workloads, and hurts on others.
+IK = {"ik_llama.cpp": [], "ik_llama.cpp -rtr": ["-rtr"]}
+ORIGINAL, FLOAT32, INT8, LLAMA_CPP = GGUF_ENGINES
 RACED = ("single", "prefill", "batch", "parallel")
 
 
@@ -22,7 +22,7 @@ class BatchedBench:
     """ik_llama.cpp's own benchmark, which times no sampling."""
 
     def __init__(self, command, file, threads):
-        self.command = [*shlex.split(command), "-m", file, "-t", threads, "-c", 4352]
+        self.command = [*command, "-m", file, "-t", threads, "-c", 4352]
 
     def seconds_for(self, prompts, params):
         length, new, n = len(prompts[0]), params["max_tokens"] - 1, params.get("n", 1)
@@ -31,7 +31,9 @@ class BatchedBench:
         else:  # In its one cache, prompts are faster one after another.
             shape = ["-npp", ",".join([str(length)] * len(prompts)), "-npl", 1]
         command = list(map(str, [*self.command, *shape, "-ntg", new]))
-        printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        printed = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
+        ).stdout
         rows = [line.split("|") for line in printed.splitlines() if line.startswith(f"|{length:6} |")]
         return sum(float(row[9]) for row in rows)
 
@@ -46,7 +48,7 @@ def print_rates(rates, names):
     ratios = ["float32 / original", "float32 / best peer", "int8 / best peer"]
     print(f"| Workload | {' | '.join([*names, *ratios])} |\n|---|{'---|' * (len(names) + len(ratios))}")
     for workload, by in rates.items():
-        cells, peers = [f"{median(by[name]):.1f}" for name in names], (by[LLAMA_CPP], by[IK])
+        cells, peers = [f"{median(by[name]):.1f}" for name in names], [by[name] for name in (LLAMA_CPP, *IK)]
         cells += [ratio(by[FLOAT32], by[ORIGINAL]), ratio(by[FLOAT32], *peers), ratio(by[INT8], *peers)]
         print(f"| `{workload}` | {' | '.join(cells)} |")
 
@@ -54,11 +56,11 @@ def print_rates(rates, names):
 def speed(config, args):
     threads = config.backend.num_threads
     for file in args.gguf:
-        models = {ORIGINAL: config.model.checkpoint.files.folder, **dict.fromkeys(GGUF_ENGINES, file)}
+        models = dict.fromkeys(GGUF_ENGINES, file) | {ORIGINAL: config.model.checkpoint.files.folder}
         rates = defaultdict(lambda: defaultdict(list))
         with started(models, args.python, threads) as runners:
             if args.ik:
-                runners[IK] = BatchedBench(args.ik, file, threads)
+                runners |= {name: BatchedBench([args.ik, *flags], file, threads) for name, flags in IK.items()}
             for name in [name for name in args.workloads if name in RACED] * args.rounds:
                 workload, prompts = WORKLOADS[name], WORKLOADS[name].prompts()
                 print(time.strftime("%X"), name, file=sys.stderr)
@@ -88,9 +90,11 @@ def with_weights_of(file, model):
 
 def accuracy(config, args):
     model = in_float64(config.model.checkpoint.files.folder)
+    references = {file: reference(with_weights_of(file, model), args.tokenizer) for file in args.gguf}
+    del model  # The engines need its memory.
     print("| File | Engine | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
     for file in args.gguf:
-        for name in GGUF_ENGINES:  # One at a time, since float64 weights leave little memory.
-            with started({name: file}, args.python, config.backend.num_threads) as runners:
-                for _, figures in errors(runners, with_weights_of(file, model), args.tokenizer):
-                    print(f"| {Path(file).name} | {name} | {figures} |", flush=True)
+        models = dict.fromkeys((FLOAT32, INT8, LLAMA_CPP), file)
+        with started(models, args.python, config.backend.num_threads) as runners:
+            for name, figures in errors(runners, *references[file]):
+                print(f"| {Path(file).name} | {name} | {figures} |", flush=True)

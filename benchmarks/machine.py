@@ -36,6 +36,12 @@ def _footprint(model, prompts, prompt_logprobs=None):
 def footprint(config, args):
     starts = [_footprint(args.model, 0)["start"] for _ in range(args.rounds)]
     print(f"- Import to first token: {median(starts):.2f} s ({min(starts):.2f}-{max(starts):.2f}).")
+    for file in args.gguf:
+        start = median(_footprint(file, 0)["start"] for _ in range(args.rounds))
+        share = 1 + 1e6 * _footprint(file, 2)["overhead"] / Path(file).stat().st_size
+        print(
+            f"- {Path(file).name}: first token in {start:.2f} s; peak beyond the touched cache {share:.2f} x the file."
+        )
     plain, scoring = (_footprint(args.model, 8, logprobs)["overhead"] for logprobs in (None, 5))
     print(f"- Memory beyond weights and touched cache, 8 x 1,000 tokens in: {plain:.0f} MB; scored, {scoring:.0f} MB.")
 

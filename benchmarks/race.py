@@ -102,12 +102,16 @@ def in_float64(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float64")
 
 
-def errors(runners, model, tokenizer):
-    """For each engine, against Transformers' `model`: the largest error in a token's logprob, and the mean KL."""
+def reference(model, tokenizer):
+    """Some ids, and the logprobs that Transformers' `model` gives after each but the last."""
     import torch
 
     ids = tokenizer.encode(PROSE)[:500]
-    exact = model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
+    return ids, model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
+
+
+def errors(runners, ids, exact):
+    """For each engine: the largest error in a token's logprob, the mean KL, and the perplexity."""
     own = np.arange(len(ids) - 1), ids[1:]
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
         for name, runner in runners.items():
@@ -175,7 +179,7 @@ def main(config, args):
                         / seconds
                     )
         peaks = {name: runner.peak_megabytes() for name, runner in runners.items()}
-        accuracy = dict(errors(runners, in_float64(folder), args.tokenizer))
+        accuracy = dict(errors(runners, *reference(in_float64(folder), args.tokenizer)))
 
     if limits:
         print("Ceiling: {:.0f} GFLOP/s and {:.0f} GB/s\n".format(*np.median(limits, axis=0)))

@@ -36,7 +36,7 @@ if __name__ == "__main__":
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--python", nargs="+", default=[], help="Interpreters in which to look for the peers.")
     parser.add_argument("--gguf", nargs="+", default=[], help="GGUF files made from the model.")
-    parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench, with any further flags.")
+    parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench.")
     parser.add_argument("--chart", default="race.png", help="Where the race's picture goes.")
     args = parser.parse_args()
     config, args.tokenizer = configure(EngineArgs(args.model))

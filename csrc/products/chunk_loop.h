@@ -1,6 +1,6 @@
 // The loops around a product with quantised weights, whichever its arithmetic.
 //
-// A row or two read the codes straight from memory. For more, a chunk is first unpacked into the L1
+// A few rows read the codes straight from memory. For more, a chunk is first unpacked into the L1
 // cache, where every tile of rows then finds it ready to multiply.
 #pragma once
 
@@ -13,7 +13,7 @@
 
 namespace ODDSMITH_NAMESPACE {
 
-// Unpacking a chunk costs about as much as multiplying it by two rows, so many rows share that.
+// Unpacking a chunk costs as much as multiplying it by a few rows, so many share that.
 constexpr Index kMostBlockRows = 128;
 // Less work than this costs more to hand to another thread than to do.
 constexpr Index kGroupsPerTask = 256;

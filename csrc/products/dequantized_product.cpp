@@ -15,16 +15,18 @@ struct FloatChunk {
   Pair weights[kChunk];
 };
 
-// Calls `use(input, weights)` for the four inputs of a quad, in one half of the panel.
+// Calls `use(input, low, high)` with the weights of each input of a quad.
 template <class Reader, class Use>
-ODDSMITH_INLINE void dequantize(const char* codes, const Scales& scales, Index group, int quad, int half,
-                                Use use) {
+ODDSMITH_INLINE void dequantize(const char* codes, const Scales& scales, Index group, int quad, Use use) {
   const Index index = group * Reader::kScales + quad * Reader::kScales / kQuads;
-  const Floats scale = scales.scales[index][half], offset = scales.offsets[index][half];
-  const Words four = Reader::quad(codes + group * kGroupBytes<Reader>, quad, half);
+  const char* from = codes + group * kGroupBytes<Reader>;
+  const Pair scale = scales.scales[index], offset = scales.offsets[index];
+  const Words low = Reader::quad(from, quad, 0), high = Reader::quad(from, quad, 1);
   ODDSMITH_UNROLL
-  for (int input = 0; input < 4; input++)
-    use(4 * quad + input, exact_multiply_add(Reader::level(four, input), scale, offset));
+  for (int input = 0; input < 4; input++) {
+    use(4 * quad + input, exact_multiply_add(Reader::level(low, input), scale.low, offset.low),
+        exact_multiply_add(Reader::level(high, input), scale.high, offset.high));
+  }
 }
 
 // Straight from the codes. Each of `Runs` runs has `run_groups` groups, and the first starts at group
@@ -32,33 +34,29 @@ ODDSMITH_INLINE void dequantize(const char* codes, const Scales& scales, Index g
 template <class Reader, int Rows, int Runs>
 ODDSMITH_INLINE void add_runs(const char* codes, const Scales& scales, const FloatInputs* x, int first,
                               int run_groups, ChunkLookahead& ahead, Pair* totals) {
-  Floats sums[Runs][2][Rows] = {};
+  Floats lows[Runs][Rows] = {}, highs[Runs][Rows] = {};
   for (Index group = first; group < first + run_groups; group++) {
     ODDSMITH_UNROLL
-    for (int quad = 0; quad < kQuads; quad++) {
-      if (quad % (kQuads / Runs) == 0) ahead.fetch<true>();
-      ODDSMITH_UNROLL
-      for (int part = 0; part < 2 * Runs; part++) {
-        const int run = part / 2, half = part % 2;
-        const Index own = group + run * kRunGroups;
-        dequantize<Reader>(
-            codes, scales, own, quad, half, [&](int input, Floats weights) __attribute__((always_inline)) {
-              ODDSMITH_UNROLL
-              for (int r = 0; r < Rows; r++) {
-                Floats sum =
-                    multiply_add(broadcast(x[own * Rows + r].values[input]), weights, sums[run][half][r]);
-                keep_order(sum);
-                sums[run][half][r] = sum;
-              }
-            });
-        if (kAccumulators < 24 || Rows > 2) forget_loads();
-      }
+    for (int part = 0; part < kQuads * Runs; part++) {
+      const int quad = part / Runs, run = part % Runs;
+      const Index own = group + run * kRunGroups;
+      if (part % kQuads == 0) ahead.fetch<true>();
+      auto add = [&](int input, Floats low, Floats high) __attribute__((always_inline)) {
+        ODDSMITH_UNROLL
+        for (int r = 0; r < Rows; r++) {
+          const Floats value = broadcast(x[own * Rows + r].values[input]);
+          lows[run][r] = in_order(multiply_add(value, low, lows[run][r]));
+          highs[run][r] = in_order(multiply_add(value, high, highs[run][r]));
+        }
+      };
+      dequantize<Reader>(codes, scales, own, quad, add);
+      forget_loads();
     }
   }
   ODDSMITH_UNROLL
   for (int run = 0; run < Runs; run++) {
     ODDSMITH_UNROLL
-    for (int r = 0; r < Rows; r++) totals[r].low += sums[run][0][r], totals[r].high += sums[run][1][r];
+    for (int r = 0; r < Rows; r++) totals[r].low += lows[run][r], totals[r].high += highs[run][r];
   }
 }
 
@@ -102,10 +100,9 @@ struct Dequantizing {
     for (Index group = 0; group < groups; group++) {
       Pair* pairs = to.weights + group * kGroup;
       ODDSMITH_UNROLL
-      for (int part = 0; part < 2 * kQuads; part++) {
-        const int quad = part / 2, half = part % 2;
-        dequantize<Reader>(codes, scales, group, quad, half,
-                           [&](int input, Floats weights) { pairs[input][half] = weights; });
+      for (int quad = 0; quad < kQuads; quad++) {
+        dequantize<Reader>(codes, scales, group, quad,
+                           [&](int input, Floats low, Floats high) { pairs[input] = {low, high}; });
       }
     }
   }

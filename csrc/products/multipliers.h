@@ -128,8 +128,7 @@ struct Widening : Multiplier {
   static ODDSMITH_INLINE void add(Words& sum, Words codes, Words inputs) {
     int8x16_t a = (int8x16_t)codes, b = (int8x16_t)inputs;
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-    sum = (Words)vpadalq_s16((int32x4_t)sum, pairs);
-    keep_order(sum);
+    sum = in_order((Words)vpadalq_s16((int32x4_t)sum, pairs));
   }
 };
 

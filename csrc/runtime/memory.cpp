@@ -7,8 +7,8 @@ namespace ODDSMITH_NAMESPACE {
 namespace {
 
 constexpr std::align_val_t kAlignment{kCacheLine};
-constexpr int kSmallestReused = 16, kLargestReused = 25;  // Powers of two.
-constexpr size_t kMostKept = 128 << 20;
+constexpr int kSmallestReused = 16, kLargestReused = 27;  // Powers of two.
+constexpr size_t kMostKept = 256 << 20;
 
 // Lies just before the buffer.
 struct alignas(kCacheLine) Header {

@@ -110,12 +110,13 @@ inline Floats exact_multiply_add(Floats a, Floats b, Floats c) {
 
 // Has a value computed here. A compiler would put off an unrolled loop's sums, and spill all their terms.
 template <class Vector>
-ODDSMITH_INLINE void keep_order(Vector& v) {
+ODDSMITH_INLINE Vector in_order(Vector v) {
 #if defined(__x86_64__)
   asm volatile("" : "+v"(v));
 #else
   asm volatile("" : "+w"(v));
 #endif
+  return v;
 }
 
 // Has values loaded again from where they lie. A compiler would keep them, and spill what matters more.
