@@ -6,10 +6,11 @@ import logging
 import numpy as np
 import pytest
 import torch
+import transformers
 from helpers import assert_exact, ids
 from reference import Oracle
 from tiny_gguf import Type, convert
-from tiny_models import save_family, save_gpt2
+from tiny_models import PROSE, save_family, save_gpt2
 
 from oddsmith import LLM
 
@@ -122,3 +123,15 @@ def test_types_without_a_kernel_are_widened_and_counted(tmp_path, caplog):
     kept = [each for name, each in stored.tensors.items() if not name.endswith(("ffn_up.weight", "ffn_gate.weight"))]
     kept_bytes = sum((each[0] if isinstance(each, tuple) else each).nbytes for each in kept)
     assert config.backend.memory - config.spare_memory == kept_bytes + (64 << 10)
+
+
+@pytest.mark.real
+def test_real_weights_in_several_types(tmp_path):
+    name, types = "HuggingFaceTB/SmolLM2-135M-Instruct", {"token_embd": Type.Q8_0, "attn_v": Type.Q5_1}
+    transformers.AutoModelForCausalLM.from_pretrained(name).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
+    file = convert(tmp_path, lambda name: types.get(name.split(".")[-2], Type.Q4_0)).write(tmp_path / "model.gguf")
+    exact, rounded = (LLM(file, tokenizer=name, max_logprobs=-1, activation_dtype=kind) for kind in ("float32", "int8"))
+    assert_exact(exact, Oracle(tmp_path), exact.get_tokenizer().encode(PROSE)[:200])
+    perplexities = [llm.perplexity(PROSE, use_tqdm=False)[0].perplexity for llm in (exact, rounded)]
+    assert perplexities[1] == pytest.approx(perplexities[0], rel=0.02)
