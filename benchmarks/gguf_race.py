@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 from engines import GGUF_ENGINES
-from race import errors, in_float64, reference, started
+from race import errors, in_float64, logprobs_from, reference, started
 from workloads import WORKLOADS
 
 # Repacking weights as they load helps it on some workloads, and hurts on others.
@@ -92,9 +92,11 @@ def accuracy(config, args):
     model = in_float64(config.model.checkpoint.files.folder)
     references = {file: reference(with_weights_of(file, model), args.tokenizer) for file in args.gguf}
     del model  # The engines need its memory.
-    print("| File | Engine | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
-    for file in args.gguf:
+    print("| File | Engine | Largest error, any token | In the text | Mean KL | Perplexity |\n" + "|---" * 6 + "|")
+    for file, (ids, exact) in references.items():
         models = dict.fromkeys((FLOAT32, INT8, LLAMA_CPP), file)
         with started(models, args.python, config.backend.num_threads) as runners:
-            for name, figures in errors(runners, *references[file]):
-                print(f"| {Path(file).name} | {name} | {figures} |", flush=True)
+            for name, runner in runners.items():
+                found = logprobs_from(runner, ids)
+                largest = np.abs(found - exact).max()
+                print(f"| {Path(file).name} | {name} | {largest:.1e} | {errors(found, ids, exact)} |", flush=True)

@@ -110,16 +110,18 @@ def reference(model, tokenizer):
     return ids, model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
 
 
-def errors(runners, ids, exact):
-    """For each engine: the largest error in a token's logprob, the mean KL, and the perplexity."""
-    own = np.arange(len(ids) - 1), ids[1:]
+def logprobs_from(runner, ids):
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-        for name, runner in runners.items():
-            runner.ask(ids=ids, save=file.name)
-            found = np.load(file.name)
-            kl = f"{np.mean(list(map(kl_divergence, exact, found.astype(np.float64)))):.1e}" if found.ndim == 2 else ""
-            chosen = found[own] if found.ndim == 2 else found
-            yield name, f"{np.abs(chosen - exact[own]).max():.1e} | {kl} | {np.exp(-chosen.mean()):.2f}"
+        runner.ask(ids=ids, save=file.name)
+        return np.load(file.name)
+
+
+def errors(found, ids, exact):
+    """The largest error in the logprob of a token of the text, the mean KL, and the perplexity."""
+    own = np.arange(len(ids) - 1), ids[1:]
+    kl = f"{np.mean(list(map(kl_divergence, exact, found.astype(np.float64)))):.1e}" if found.ndim == 2 else ""
+    chosen = found[own] if found.ndim == 2 else found
+    return f"{np.abs(chosen - exact[own]).max():.1e} | {kl} | {np.exp(-chosen.mean()):.2f}"
 
 
 def worth_running(engine, workload, rates):
@@ -179,7 +181,8 @@ def main(config, args):
                         / seconds
                     )
         peaks = {name: runner.peak_megabytes() for name, runner in runners.items()}
-        accuracy = dict(errors(runners, *reference(in_float64(folder), args.tokenizer)))
+        ids, exact = reference(in_float64(folder), args.tokenizer)
+        accuracy = {name: errors(logprobs_from(runner, ids), ids, exact) for name, runner in runners.items()}
 
     if limits:
         print("Ceiling: {:.0f} GFLOP/s and {:.0f} GB/s\n".format(*np.median(limits, axis=0)))

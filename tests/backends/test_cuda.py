@@ -23,7 +23,7 @@ from oddsmith.engine import startup
 
 pytest.importorskip("triton")
 from oddsmith.backends.torch.cuda.backend import CudaBackend
-from oddsmith.backends.torch.cuda.matmul import TILES
+from oddsmith.backends.torch.cuda.matmul import usable_tiles
 
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="There is no GPU.")
@@ -66,7 +66,7 @@ def test_linear(backend, format, outputs, inputs):
     total = normal(backend, 70, outputs, seed=2)
     assert torch.equal(layer.add_to(total.clone(), x), total + together)
     if ON_GPU:  # The interpreter's products are NumPy's, whose order is its own.
-        for tile, rows in itertools.product(TILES, (1, 65)):
+        for tile, rows in itertools.product(usable_tiles(x.dtype, layer.weight.dtype), (1, 65)):
             alone = layer.multiply(x[5 : 5 + rows].clone(), total[:rows].clone(), accumulate=False, tile=tile)
             assert torch.equal(alone, together[5 : 5 + rows]), tile
 

@@ -97,13 +97,19 @@ TILES = (Tile(64, 128, 4, 3), Tile(64, 64, 4, 3), Tile(32, 32, 2, 6), Tile(16, 3
 _PROGRAMS_TO_FILL_A_GPU = 128
 
 
-def tile_for(rows: int, outputs: int) -> Tile:
+def usable_tiles(inputs: torch.dtype, weights: torch.dtype) -> tuple[Tile, ...]:
+    """Where it widens float16 weights, the kernel's bits depend on the tile, so those keep to one."""
+    widens_float16 = inputs == torch.float32 and weights == torch.float16
+    return TILES[2:3] if widens_float16 else TILES
+
+
+def _tile_for(rows: int, outputs: int, tiles: tuple[Tile, ...]) -> Tile:
     """The largest that is mostly used, and that still leaves work for the whole GPU."""
-    for tile in TILES:
+    for tile in tiles:
         programs = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
-        if tile.rows < 2 * max(rows, TILES[-1].rows) and programs >= _PROGRAMS_TO_FILL_A_GPU:
+        if tile.rows < 2 * max(rows, tiles[-1].rows) and programs >= _PROGRAMS_TO_FILL_A_GPU:
             return tile
-    return TILES[-1]
+    return tiles[-1]
 
 
 def _paired(rows: Tensor) -> Tensor:
@@ -127,7 +133,7 @@ class TritonLinear(TorchLinear):
 
     def multiply(self, x: Tensor, out: Tensor, accumulate: bool, tile: Tile | None = None) -> Tensor:
         rows, (outputs, inputs) = len(x), self.weight.shape
-        tile = tile or tile_for(rows, outputs)
+        tile = tile or _tile_for(rows, outputs, usable_tiles(x.dtype, self.weight.dtype))
         kernel[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
             x.contiguous(), self.weight, self.bias, out, rows,
             outputs, inputs, self.activation, self.gated, accumulate, _RUN, tile.rows, tile.outputs,
