@@ -193,7 +193,8 @@ int32_t draw_token(float* logits, Index size, const Draw& draw) {
   // Subtracting before dividing keeps a low temperature from overflowing.
   auto filtered_gap = [=](Floats logit) {
     Floats gap = (logit - peak) / draw.temperature;
-    return (gap < least_gap) | (logit < least_logit) ? broadcast(-kInfinity) : gap;
+    auto excluded = (gap < least_gap) | (logit < least_logit);
+    return excluded ? broadcast(-kInfinity) : gap;
   };
   Index padded = round_up(size, kRun);
   float* weights = thread_scratch(padded);
