@@ -25,7 +25,7 @@ struct ChunkLookahead {
 
   template <bool ReadOnce>
   ODDSMITH_INLINE void fetch() {
-    for (Index offset = 0; offset < step; offset += kCacheLine) prefetch<ReadOnce>(from + offset);
+    prefetch_burst<ReadOnce>(from, step);
     from += step;
   }
 };
