@@ -127,16 +127,21 @@ def errors(found, ids, exact):
 def worth_running(engine, workload, rates):
     """The peers take most of the time, so one that was far behind the best of them is not run again."""
     ours, *peers = EIGHT_BIT if engine in EIGHT_BIT else EXACT
+    if engine == ours:
+        return True
     if engine in EIGHT_BIT and workload not in ("single", "prefill", "batch", "beam"):
         return False
-    return (
-        engine == ours or engine not in rates or rates[engine][0] > 0.6 * max(rates[p][0] for p in peers if p in rates)
-    )
+    return engine not in rates or rates[engine][0] > 0.6 * max(rates[p][0] for p in peers if p in rates)
 
 
-def print_table(names, rates, shares=None):
+def spread(values):
+    return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+def print_table(names, rates, ratio_name, ratios):
+    """`ratios` has the last column: for each workload, a value from each round."""
     ours, *peers = names
-    extra = ["x best peer", *["Share of ceiling (range)"] * bool(shares)]
+    extra = ["x best peer", f"{ratio_name} (range)"]
     print(f"| Workload | {' | '.join([*names, *extra])} |\n|---|{'---|' * (len(names) + len(extra))}")
     for workload, by_engine in rates.items():
         if ours not in by_engine:
@@ -151,8 +156,7 @@ def print_table(names, rates, shares=None):
             default=None,
         )
         cells.append(f"{median(np.divide(by_engine[ours], best)):.2f}" if best else "")
-        if shares:
-            cells.append(f"{median(shares[workload]):.2f} ({min(shares[workload]):.2f}-{max(shares[workload]):.2f})")
+        cells.append(spread(ratios[workload]) if workload in ratios else "")
         print(f"| `{workload}` | {' | '.join(cells)} |")
     print()
 
@@ -186,9 +190,10 @@ def main(config, args):
 
     if limits:
         print("Ceiling: {:.0f} GFLOP/s and {:.0f} GB/s\n".format(*np.median(limits, axis=0)))
-    print_table([name for name in EXACT if name in runners or name == EXACT[0]], rates, shares)
+    print_table([name for name in EXACT if name in runners or name == EXACT[0]], rates, "Share of ceiling", shares)
     if EIGHT_BIT[0] in runners:
-        print_table([name for name in EIGHT_BIT if name in runners], rates)
+        gains = {name: np.divide(rates[name][EIGHT_BIT[0]], rates[name][EXACT[0]]) for name in shares}
+        print_table([name for name in EIGHT_BIT if name in runners], rates, "x exact", gains)
     print("| Engine | Peak MB | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
     for name in args.engines:
         print(
