@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from oddsmith.backends.interface import Batch, CacheLayout, KVPages
+from oddsmith.backends.interface import Batch
 from oddsmith.backends.native.backend import NativeBackend
 from oddsmith.backends.native.kernels import Kernels
+from oddsmith.backends.paging import CacheLayout, Formats, KVPages, lay_out
 from oddsmith.backends.weights import FloatWeight
 
 FORMATS = {"uint16": "bfloat16", "float16": "float16", "float32": "float32"}
@@ -31,8 +32,11 @@ class Eager:
         return inputs[0] if result is None else result
 
     def cache(self, shape, blocks, layers=2):
-        layout = CacheLayout((KVPages(shape.kv_heads, shape.head_dim),) * layers, 1)
-        return self.backend.executor(None, layout, blocks)
+        return self.executor((KVPages(shape.kv_heads, shape.head_dim),) * layers, blocks)
+
+    def executor(self, layers, pages, slides=False):
+        formats = Formats(np.dtype(self.backend._cache_dtype).itemsize, 4, 16)
+        return self.backend.executor(None, lay_out(CacheLayout(layers, 1), formats, slides), pages)
 
     def attend(self, attention, cache, qkv, *spans):
         return self.run(lambda x: attention(x, None), qkv, step=cache.step(Batch([], [], list(spans))))

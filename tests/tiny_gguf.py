@@ -68,7 +68,7 @@ def convert(folder, type_of=lambda name: None):
     if architecture == "gpt2":
         keys["feed_forward_length"] = 4 * config.n_embd
     else:
-        _add_rotary(config, keys, tensors)
+        add_rotary(config, keys, tensors)
     if architecture == "mistral3":
         keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config.layer_types]
     keys = {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
@@ -93,7 +93,7 @@ def convert(folder, type_of=lambda name: None):
         tensors[stored] = (np.stack([stack[number] for number in sorted(stack)]), weight_type)
     save_file({name: torch.tensor(weight) for name, weight in weights.items()}, folder / "model.safetensors")
     tensors = {name: each[0] if isinstance(each, tuple) and each[1] is None else each for name, each in tensors.items()}
-    return Gguf({"general.architecture": architecture, **keys, **_tokenizer_keys()}, tensors)
+    return Gguf({"general.architecture": architecture, **keys, **tokenizer_keys()}, tensors)
 
 
 def _quantised(weight, kind):
@@ -109,17 +109,24 @@ def _quantised(weight, kind):
     return blocks.reshape(len(weight), -1)
 
 
+def interleaved(config, name, weight):
+    """Rows of queries and keys that rotate together become neighbours."""
+    if ".q_proj" not in name and ".k_proj" not in name:
+        return weight
+    heads = config.num_attention_heads if ".q_proj" in name else config.num_key_value_heads
+    first_halves, second_halves = np.split(weight.reshape(heads, -1, *weight.shape[1:]), 2, axis=1)
+    return np.stack([first_halves, second_halves], axis=2).reshape(weight.shape)
+
+
 def _as_converted(config, architecture, name, weight):
-    if architecture in ("llama", "mistral3", "smollm3") and (".q_proj" in name or ".k_proj" in name):
-        heads = config.num_attention_heads if ".q_proj" in name else config.num_key_value_heads
-        first_halves, second_halves = np.split(weight.reshape(heads, -1, *weight.shape[1:]), 2, axis=1)
-        return np.stack([first_halves, second_halves], axis=2).reshape(weight.shape)
+    if architecture in ("llama", "mistral3", "smollm3"):
+        return interleaved(config, name, weight)
     if architecture.startswith("gemma") and name.endswith("norm.weight"):
         return weight + 1
     return weight.T if architecture == "gpt2" and ".c_" in name else weight
 
 
-def _add_rotary(config, keys, tensors):
+def add_rotary(config, keys, tensors):
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     head_dim = keys["attention.key_length"] or config.hidden_size // config.num_attention_heads
     keys["rope.freq_base"] = float(rope["rope_theta"])
@@ -141,7 +148,7 @@ def _add_rotary(config, keys, tensors):
                 tensors[f"rope_factors_{length}.weight"] = np.float32(rope[f"{length}_factor"])
 
 
-def _tokenizer_keys():
+def tokenizer_keys():
     model = json.loads(byte_level_tokenizer().to_str())["model"]
     tokens = sorted(model["vocab"], key=model["vocab"].get)
     return {

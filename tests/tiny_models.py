@@ -16,6 +16,19 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
 )
 
+SIZES = {
+    "hidden_size": 60,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "vocab_size": VOCAB_SIZE,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+
 
 @functools.cache
 def byte_level_tokenizer():
@@ -36,13 +49,22 @@ def save_tokenizer(folder, tokenizer=None, template=TEMPLATE):
     ).save_pretrained(folder)
 
 
+def model_class(config):
+    """For a multimodal config, the wrapper and not its text model."""
+    is_wrapper = hasattr(config, "text_config")
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+
+
 def _save(folder, config, dtype, **options):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = model_class(config).from_config(config)
     with torch.no_grad():
         # As initialised, norms are ones and biases zeros, which would hide a mistake in either.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.25)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "expert_bias")):
+                buffer.add_(torch.randn_like(buffer) * 0.25)
     transformers.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, **options)
     save_tokenizer(folder)
@@ -54,18 +76,7 @@ def save_llama(folder, **options):
 
 
 def save_family(folder, model_type, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
-    sizes = {
-        "hidden_size": 60,
-        "intermediate_size": 70,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "vocab_size": VOCAB_SIZE,
-    }
-    config = transformers.AutoConfig.for_model(
-        model_type, bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None, **{**sizes, **overrides}
-    )
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | overrides)
     return _save(folder, config, dtype, max_shard_size=max_shard_size)
 
 

@@ -157,8 +157,8 @@ class AttentionPlan::Layer {
  public:
   const AttentionPlan& plan;
   const float* qkv;
-  Item* cache;
-  Index block_stride;
+  LayerCache<Item> cache;
+  const float* sinks;
   float* out;
   const Heads& heads = plan.heads_;
   const Index dim = heads.dim, padded_dim = heads.padded_dim(), group = heads.group();
@@ -183,8 +183,8 @@ class AttentionPlan::Layer {
   Pages<Item> pages_from(const Chunk& chunk, Index kv_head, Index position) const {
     Index first = std::max(position, heads.first_seen(chunk.start)) / kBlockSize * kBlockSize;
     Index end = std::min(chunk.start + chunk.count, round_up(first + 1, kSegment));
-    return {cache + kv_head * 2 * heads.page(),    block_stride, heads.page(),
-            plan.spans_[chunk.span].blocks.data(), first,        end};
+    const Index* table = plan.spans_[chunk.span].tables[cache.table].data();
+    return {cache.items + kv_head * 2 * heads.page(), cache.page_stride, heads.page(), table, first, end};
   }
 
   void rotate(const float* from, Index row, float scale, float* __restrict to) const {
@@ -201,6 +201,7 @@ class AttentionPlan::Layer {
   }
 
   void write(const Chunk& chunk, Index kv_head, Index first, Index end) const {
+    if (heads.queries_only) return;
     const Pages<Item> pages = pages_from(chunk, kv_head, 0);
     float* rotated = thread_scratch(dim);
     for (Index position = std::max(first, chunk.start); position < end; position++) {
@@ -223,7 +224,7 @@ class AttentionPlan::Layer {
     float* scores = thread_scratch(count * (kStride + padded_dim) + extra);
     for (Index q = 0; q < count; q++) {
       Index row = chunk.row + q / group, head = kv_head * group + q % group;
-      rotate(qkv + row * heads.qkv_width() + head * dim, row, heads.scale,
+      rotate(qkv + row * heads.qkv_width() + head * dim, row, plan.query_scales_[row],
              scores + count * kStride + q * dim);
     }
     return scores;
@@ -276,9 +277,12 @@ class AttentionPlan::Layer {
 
   void deliver(const Chunk& chunk, Index kv_head, const Mixture& whole) const {
     for (Index q = 0; q < chunk.count * group; q++) {
-      float* to = out + ((chunk.row + q / group) * heads.query_heads + kv_head * group + q % group) * dim;
+      const Index head = kv_head * group + q % group;
+      float* to = out + ((chunk.row + q / group) * heads.query_heads + head) * dim;
+      const float total =
+          whole.totals[q] + (sinks ? exponential(broadcast(sinks[head] - whole.peaks[q]))[0] : 0);
       for (Index d = 0; d < dim; d += kLanes)
-        store_up_to(to + d, dim - d, load(whole.mixed + q * padded_dim + d) / whole.totals[q]);
+        store_up_to(to + d, dim - d, load(whole.mixed + q * padded_dim + d) / total);
     }
   }
 
@@ -330,23 +334,25 @@ class AttentionPlan::Layer {
   }
 };
 
-AttentionPlan::AttentionPlan(Heads heads, std::vector<Span> spans, const std::vector<float>& frequencies,
-                             float rotary_scale)
-    : heads_(heads), spans_(std::move(spans)), pairs_(frequencies.size()) {
-  Index tokens_per_chunk = ceil_div(kQueriesPerChunk, heads.group());
-  for (Index s = 0; s < Index(spans_.size()); s++) {
+AttentionPlan::AttentionPlan(const AttentionShape& shape, const std::vector<Span>& spans)
+    : heads_(shape.heads), spans_(spans.data()), pairs_(shape.frequencies.size()) {
+  const Heads& heads = heads_;
+  Index tokens_per_chunk = ceil_div(kQueriesPerChunk, heads.group()), rows = 0;
+  for (Index s = 0; s < Index(spans.size()); s++) {
     const Span& span = spans_[s];
     for (Index done = 0; done < span.count; done += tokens_per_chunk) {
-      chunks_.push_back({s, rows_ + done, span.start + done, std::min(tokens_per_chunk, span.count - done)});
+      chunks_.push_back({s, rows + done, span.start + done, std::min(tokens_per_chunk, span.count - done)});
     }
     has_split_span_ |= span.count > tokens_per_chunk;
-    rows_ += span.count;
+    rows += span.count;
     for (Index position = span.start; position < span.start + span.count; position++) {
-      for (float frequency : frequencies) {
+      query_scales_.push_back(heads.scale *
+                              (1 + shape.growth * std::log(1 + position / shape.growth_length)));
+      for (float frequency : shape.frequencies) {
         // The angle is rounded to float32, as it was when the model was trained.
         double angle = float(position) * frequency;
-        cosines_.push_back(rotary_scale * std::cos(angle));
-        sines_.push_back(rotary_scale * std::sin(angle));
+        cosines_.push_back(shape.rotary_scale * std::cos(angle));
+        sines_.push_back(shape.rotary_scale * std::sin(angle));
       }
     }
   }
@@ -358,12 +364,12 @@ AttentionPlan::AttentionPlan(Heads heads, std::vector<Span> spans, const std::ve
 }
 
 template <class Item>
-void AttentionPlan::run(ThreadPool& pool, const float* qkv, Item* layer, Index block_stride,
+void AttentionPlan::run(ThreadPool& pool, const float* qkv, LayerCache<Item> cache, const float* sinks,
                         float* out) const {
-  Layer<Item>{*this, qkv, layer, block_stride, out}.run(pool);
+  Layer<Item>{*this, qkv, cache, sinks, out}.run(pool);
 }
 
-template void AttentionPlan::run(ThreadPool&, const float*, float*, Index, float*) const;
-template void AttentionPlan::run(ThreadPool&, const float*, Half*, Index, float*) const;
+template void AttentionPlan::run(ThreadPool&, const float*, LayerCache<float>, const float*, float*) const;
+template void AttentionPlan::run(ThreadPool&, const float*, LayerCache<Half>, const float*, float*) const;
 
 }  // namespace ODDSMITH_NAMESPACE

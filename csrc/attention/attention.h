@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/span.h"
 #include "runtime/thread_pool.h"
 
 namespace ODDSMITH_NAMESPACE {
@@ -21,8 +22,9 @@ using Half = uint16_t;
 struct Heads {
   Index query_heads, kv_heads, dim;
   float scale;
-  Index window;    // How many positions a token sees, its own included; 0 for all.
-  float soft_cap;  // On the scores; 0 for none.
+  Index window;       // How many positions a token sees, its own included; 0 for all.
+  float soft_cap;     // On the scores; 0 for none.
+  bool queries_only;  // An earlier layer has stored the keys and values.
 
   Index group() const { return query_heads / kv_heads; }
   Index padded_dim() const { return round_up(dim, 16); }
@@ -30,28 +32,37 @@ struct Heads {
   Index first_seen(Index position) const { return window && position >= window ? position - window + 1 : 0; }
   Index block_items() const { return kv_heads * 2 * page(); }
   Index out_width() const { return query_heads * dim; }
-  Index qkv_width() const { return (query_heads + 2 * kv_heads) * dim; }
+  Index qkv_width() const { return (query_heads + (queries_only ? 0 : 2 * kv_heads)) * dim; }
 };
 
-// `count` new tokens of one sequence, at positions from `start` on.
-struct Span {
-  Index start, count;
-  std::vector<Index> blocks;
+struct AttentionShape {
+  Heads heads;
+  // Dimension i rotates with dimension i + frequencies.size(); with no frequencies, nothing does.
+  std::vector<float> frequencies;
+  float rotary_scale;
+  // A query is multiplied by 1 + growth * ln(1 + position / growth_length), in whole lengths.
+  float growth;
+  Index growth_length;
+};
+
+template <class Item>
+struct LayerCache {
+  Item* items;        // The layer's part of page 0.
+  Index page_stride;  // From there to the next page's.
+  Index table;        // Which of a span's tables has its pages.
 };
 
 // One step's work, laid out once for all layers.
 class AttentionPlan {
  public:
-  // Rotates dimension i with dimension i + frequencies.size(); with no frequencies, nothing.
-  AttentionPlan(Heads heads, std::vector<Span> spans, const std::vector<float>& frequencies,
-                float rotary_scale);
+  // The spans must outlive it.
+  AttentionPlan(const AttentionShape& shape, const std::vector<Span>& spans);
 
   const Heads& heads() const { return heads_; }
-  Index rows() const { return rows_; }
 
-  // `layer` is the layer's part of block 0, and `block_stride` leads to the next block's.
+  // `sinks` has a score for each query head, or is null.
   template <class Item>
-  void run(ThreadPool& pool, const float* qkv, Item* layer, Index block_stride, float* out) const;
+  void run(ThreadPool& pool, const float* qkv, LayerCache<Item> cache, const float* sinks, float* out) const;
 
  private:
   // The tokens that one task attends for, on one key head.
@@ -62,13 +73,14 @@ class AttentionPlan {
   class Layer;
 
   Heads heads_;
-  std::vector<Span> spans_;
+  const Span* spans_;
   std::vector<Chunk> chunks_;
   // For when there are too few chunks to go round: (chunk, position) for each segment that each sees.
   std::vector<std::pair<Index, Index>> segments_;
   bool has_split_span_ = false;
-  Index rows_ = 0, pairs_;
+  Index pairs_;
   std::vector<float> cosines_, sines_;  // [rows, pairs]
+  std::vector<float> query_scales_;     // [rows]
 };
 
 }  // namespace ODDSMITH_NAMESPACE

@@ -1,80 +1,60 @@
-// Attention, and the step that tells it where the tokens lie.
-#include "bindings/checked.h"
+// Attention, and the shapes that a step plans for.
+#include "bindings/step.h"
 
 namespace ODDSMITH_NAMESPACE {
 namespace {
 
-struct AttentionShape {
-  Heads heads;
-  std::vector<float> frequencies;
-  float rotary_scale;
-};
-
 void init_shape(AttentionShape* self, Index query_heads, Index kv_heads, Index dim, float scale,
-                std::vector<float> frequencies, float rotary_scale, Index window, float cap) {
+                std::vector<float> frequencies, float rotary_scale, Index window, float cap,
+                std::pair<float, Index> growth, bool queries_only) {
   require(window >= 0, "the window is negative");
   require(within(query_heads, 1, 4096) && within(kv_heads, 1, 4096) && within(dim, 1, 4096),
           "a head count or size is out of range");
   require(query_heads % kv_heads == 0, "the query heads do not divide among the key heads");
   require(2 * Index(frequencies.size()) <= dim, "there are more frequencies than pairs of dimensions");
-  new (self)
-      AttentionShape{{query_heads, kv_heads, dim, scale, window, cap}, std::move(frequencies), rotary_scale};
-}
-
-void init_step(Step* self, const std::vector<AttentionShape>& shapes,
-               std::vector<std::tuple<Index, Index, std::vector<Index>>> spans, decltype(Step::cache) cache,
-               std::vector<Index> offsets) {
-  require(cache.dtype() == nb::dtype<float>() || cache.dtype() == nb::dtype<Half>(),
-          "the cache has the wrong type");
-  std::vector<Span> checked;
-  for (auto& [start, count, blocks] : spans) {
-    require(within(start, 0, kMaxSize) && within(count, 0, kMaxSize), "a span is out of range");
-    require(start + count <= Index(blocks.size()) * kBlockSize, "a span has too few blocks");
-    for (Index block : blocks) {
-      require(block >= 0, "a block id is negative");
-      require(block < extent(cache, 0), "a block lies outside the cache");
-    }
-    checked.push_back({start, count, std::move(blocks)});
-  }
-  std::vector<AttentionPlan> plans;
-  for (const auto& shape : shapes)
-    plans.emplace_back(shape.heads, checked, shape.frequencies, shape.rotary_scale);
-  new (self) Step{std::move(plans), cache, std::move(offsets)};
+  require(growth.second > 0, "the length after which queries grow is out of range");
+  const Heads heads{query_heads, kv_heads, dim, scale, window, cap, queries_only};
+  new (self) AttentionShape{heads, std::move(frequencies), rotary_scale, growth.first, growth.second};
 }
 
 struct AttentionOp {
   Heads heads;
-  Index plan, layer;  // Its places in a step's plans and offsets.
+  Index plan, layer;  // Its places in a step's plans and in the cache.
+  Bias sinks;
 
-  AttentionOp(const AttentionShape& shape, Index plan, Index layer)
-      : heads(shape.heads), plan(plan), layer(layer) {}
+  AttentionOp(const AttentionShape& shape, Index plan, Index layer, const Bias& sinks)
+      : heads(shape.heads), plan(plan), layer(layer), sinks(sinks) {
+    checked_bias(sinks, heads.query_heads);
+  }
 
   // The step is only a placeholder until the program runs.
   Tensor apply(const Tensor& qkv, nb::handle) const {
     require(qkv.width() == heads.qkv_width(), "qkv has the wrong shape");
     Tensor out = qkv.sibling(heads.out_width());
     qkv.program().append([op = *this, from = qkv.id, to = out.id](const Frame& frame) {
-      op.attend(frame, frame[from], frame[to]);
+      const Step& step = step_of(frame);
+      if (step.cache->has_halves) return op.attend<Half>(frame.pool, step, frame[from], frame[to]);
+      op.attend<float>(frame.pool, step, frame[from], frame[to]);
     });
     return out;
   }
 
-  void attend(const Frame& frame, const float* qkv, float* out) const {
-    const Step* step = frame.step;
-    require(step && within(plan, 0, Index(step->plans.size()) - 1),
-            "the step has no plan for this attention");
-    const AttentionPlan& own = step->plans[plan];
-    require(own.heads().qkv_width() == heads.qkv_width() && own.heads().out_width() == heads.out_width(),
+  template <class Item>
+  void attend(ThreadPool& pool, const Step& step, const float* qkv, float* out) const {
+    require(within(plan, 0, Index(step.plans.size()) - 1), "the step has no plan for this attention");
+    const AttentionPlan& own = step.plans[plan];
+    require(own.heads().qkv_width() == heads.qkv_width() && own.heads().query_heads == heads.query_heads &&
+                own.heads().dim == heads.dim,
             "the plan has the wrong heads");
-    require(own.rows() == frame.rows, "qkv has the wrong shape");
-    require(within(layer, 0, Index(step->offsets.size()) - 1), "the layer lies outside the cache");
-    const Index offset = step->offsets[layer], block_stride = extent(step->cache, 1);
-    require(within(offset, 0, block_stride - own.heads().block_items()), "the cache has the wrong shape");
-    if (step->cache.itemsize() == sizeof(Half)) {
-      own.run(frame.pool, qkv, static_cast<Half*>(step->cache.data()) + offset, block_stride, out);
-    } else {
-      own.run(frame.pool, qkv, static_cast<float*>(step->cache.data()) + offset, block_stride, out);
+    const Offset offset = step.cache->offsets_of(layer)[0];
+    const Index table = offset.first;
+    for (const Span& span : *step.spans) {
+      const bool has_slid_past = table && own.heads().first_seen(span.start) < span.first_window * kBlockSize;
+      require(table < Index(span.tables.size()) && !has_slid_past, "a span has too few windows");
     }
+    auto* pages = reinterpret_cast<Item*>(step.cache->at(offset, own.heads().block_items() * sizeof(Item)));
+    const LayerCache<Item> cache{pages, step.cache->page_bytes() / Index(sizeof(Item)), table};
+    own.run(pool, qkv, cache, sinks ? sinks->data() : nullptr, out);
   }
 };
 
@@ -82,10 +62,9 @@ struct AttentionOp {
 
 void define_attention(nb::module_& module) {
   nb::class_<AttentionShape>(module, "AttentionShape").def("__init__", init_shape);
-  nb::class_<Step>(module, "Step")
-      .def("__init__", init_step, "shapes"_a, "spans"_a, "cache"_a.noconvert(), "offsets"_a);
   nb::class_<AttentionOp>(module, "Attention")
-      .def(nb::init<const AttentionShape&, Index, Index>())
+      .def(nb::init<const AttentionShape&, Index, Index, const Bias&>(), "shape"_a, "plan"_a, "layer"_a,
+           "sinks"_a.none())
       .def("__call__", &AttentionOp::apply, "qkv"_a, "step"_a.none());
 }
 

@@ -8,11 +8,11 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "attention/attention.h"
 #include "runtime/memory.h"
 #include "runtime/program.h"
 
@@ -78,15 +78,8 @@ struct Tensor {
 
   void require_sibling(const Tensor& other, Index width) const {
     require(other.trace == trace, "the tensors belong to different programs");
-    require(other.width() == width, "the sum has the wrong shape");
+    require(other.width() == width, "a tensor has the wrong shape");
   }
-};
-
-// The cache, and where one step's tokens lie in it.
-struct Step {
-  std::vector<AttentionPlan> plans;  // One for each shape of attention in the model.
-  nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu> cache;  // [blocks, items] of float32 or float16
-  std::vector<Index> offsets;                                     // Of each layer's items in a block.
 };
 
 void define_program(nb::module_& module);
@@ -94,6 +87,8 @@ void define_matrices(nb::module_& module, nb::class_<ThreadPool>& pool);
 void define_products(nb::module_& module, nb::class_<ThreadPool>& pool);
 void define_norms(nb::module_& module);
 void define_attention(nb::module_& module);
+void define_recurrent(nb::module_& module);
+void define_step(nb::module_& module);
 void define_vocabulary(nb::module_& module, nb::class_<ThreadPool>& pool);
 
 }  // namespace ODDSMITH_NAMESPACE

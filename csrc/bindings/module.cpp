@@ -43,6 +43,8 @@ void define(nb::module_& module) {
   define_products(module, pool);
   define_norms(module);
   define_attention(module);
+  define_recurrent(module);
+  define_step(module);
   define_vocabulary(module, pool);
 }
 

@@ -38,14 +38,16 @@ struct LinearOp {
     return out;
   }
 
-  Tensor add_to(const Tensor& total, const Tensor& x) const {
+  template <Write How>
+  Tensor write_to(const Tensor& out, const Tensor& x) const {
     require(x.width() == inputs(), "x has the wrong width");
-    require(!linear.gated || matrices.size() == 1, "a gated layer of mixed layouts cannot add to a sum");
-    x.require_sibling(total, outputs());
-    x.program().append([op = *this, from = x.id, to = total.id](const Frame& frame) {
-      op.linear.apply(frame.pool, frame[from], frame.rows, frame[to], Write::kAdd);
+    require(!linear.gated || matrices.size() == 1,
+            "a gated layer of mixed layouts needs a tensor of its own");
+    x.require_sibling(out, outputs());
+    x.program().append([op = *this, from = x.id, to = out.id](const Frame& frame) {
+      op.linear.apply(frame.pool, frame[from], frame.rows, frame[to], How);
     });
-    return total;
+    return out;
   }
 };
 
@@ -60,28 +62,38 @@ auto embed(ThreadPool& pool, const LinearOp& table, const std::vector<Index>& id
 
 struct ExpertsOp {
   Experts mixture;
-  LinearOp router;
   std::vector<std::pair<LinearOp, LinearOp>> experts;
+  Bias bias, scales;
 
-  ExpertsOp(const LinearOp& router, const std::vector<std::pair<LinearOp, LinearOp>>& experts, Index chosen,
-            bool normalized)
-      : mixture{router.linear, {}, chosen, normalized}, router(router), experts(experts) {
-    require(router.outputs() == Index(experts.size()), "the router needs an output for each expert");
-    require(within(chosen, 1, router.outputs()), "the number of experts to choose is out of range");
+  ExpertsOp(const std::vector<std::pair<LinearOp, LinearOp>>& experts, Index chosen, bool normalized,
+            bool sigmoid, const Bias& bias, const Bias& scales)
+      : experts(experts), bias(bias), scales(scales) {
+    const Index count = experts.size();
+    require(within(chosen, 1, count), "the number of experts to choose is out of range");
+    mixture.routing = {chosen, normalized, sigmoid, checked_bias(bias, count), checked_bias(scales, count)};
+    const Index width = experts[0].first.inputs();
     for (const auto& [inner, out] : experts) {
-      require(inner.inputs() == router.inputs() && inner.outputs() == out.inputs() &&
-                  out.outputs() == router.inputs(),
+      require(inner.inputs() == width && inner.outputs() == out.inputs() && out.outputs() == width,
               "an expert has the wrong shape");
       mixture.experts.push_back({inner.linear, out.linear});
     }
   }
 
-  Tensor add_to(const Tensor& total, const Tensor& x) const {
+  Tensor apply(const Tensor& x, const Tensor& logits) const {
+    Tensor out = x.sibling(mixture.width());
+    x.program().append([id = out.id, width = out.width()](const Frame& frame) {
+      std::fill_n(frame[id], frame.rows * width, 0.0f);
+    });
+    return add_to(out, x, logits);
+  }
+
+  Tensor add_to(const Tensor& total, const Tensor& x, const Tensor& logits) const {
     require(x.width() == mixture.width(), "x has the wrong width");
     x.require_sibling(total, mixture.width());
+    x.require_sibling(logits, experts.size());
     Index scratch = x.sibling(mixture.scratch_per_row()).id;
-    x.program().append([op = *this, from = x.id, to = total.id, scratch](const Frame& frame) {
-      add_experts(frame.pool, op.mixture, frame[from], frame.rows, frame[scratch], frame[to]);
+    x.program().append([op = *this, from = x.id, by = logits.id, to = total.id, scratch](const Frame& frame) {
+      add_experts(frame.pool, op.mixture, frame[from], frame[by], frame.rows, frame[scratch], frame[to]);
     });
     return total;
   }
@@ -95,15 +107,21 @@ void define_products(nb::module_& module, nb::class_<ThreadPool>& pool) {
       .value("relu", Activation::kRelu)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped_swiglu", Activation::kClampedGate);
 
   nb::class_<LinearOp>(module, "Linear")
       .def(nb::init<const std::vector<PackedMatrix>&, bool, const Bias&, Activation>(), "matrices"_a,
            "gated"_a, "bias"_a.none(), "activation"_a)
       .def("__call__", &LinearOp::apply)
-      .def("add_to", &LinearOp::add_to);
+      .def("add_to", &LinearOp::write_to<Write::kAdd>)
+      .def("multiply_into", &LinearOp::write_to<Write::kMultiply>);
   nb::class_<ExpertsOp>(module, "Experts")
-      .def(nb::init<const LinearOp&, const std::vector<std::pair<LinearOp, LinearOp>>&, Index, bool>())
+      .def(nb::init<const std::vector<std::pair<LinearOp, LinearOp>>&, Index, bool, bool, const Bias&,
+                    const Bias&>(),
+           "experts"_a, "chosen"_a, "normalized"_a, "sigmoid"_a, "bias"_a.none(), "scales"_a.none())
+      .def("__call__", &ExpertsOp::apply)
       .def("add_to", &ExpertsOp::add_to);
   pool.def("embed", embed);
 }

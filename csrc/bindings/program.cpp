@@ -1,5 +1,7 @@
 // Traces a Python function of tensors into a program, and runs it.
-#include "bindings/checked.h"
+#include <algorithm>
+
+#include "bindings/step.h"
 
 namespace ODDSMITH_NAMESPACE {
 namespace {
@@ -56,10 +58,42 @@ Tensor add(const Tensor& total, const Tensor& x) {
   return total;
 }
 
+// By a tensor of the same width, or of one column.
+Tensor multiply(const Tensor& product, const Tensor& x) {
+  product.require_sibling(x, x.width() == 1 ? 1 : product.width());
+  const bool by_row = x.width() == 1;
+  product.program().append(
+      [to = product.id, from = x.id, width = product.width(), by_row](const Frame& frame) {
+        float *values = frame[to], *factors = frame[from];
+        for (Index row = 0; row < frame.rows; row++) {
+          for (Index i = row * width; i < (row + 1) * width; i++) values[i] *= factors[by_row ? row : i];
+        }
+      });
+  return product;
+}
+
+Tensor scale(const Tensor& x, float factor) {
+  x.program().append([id = x.id, width = x.width(), factor](const Frame& frame) {
+    std::for_each_n(frame[id], frame.rows * width, [factor](float& value) { value *= factor; });
+  });
+  return x;
+}
+
+Tensor columns(const Tensor& x, Index first, Index count) {
+  require(within(first, 0, x.width()) && within(count, 1, x.width() - first), "the columns lie outside x");
+  Tensor out = x.sibling(count);
+  x.program().append([from = x.id, to = out.id, width = x.width(), first, count](const Frame& frame) {
+    for (Index row = 0; row < frame.rows; row++)
+      std::copy_n(frame[from] + row * width + first, count, frame[to] + row * count);
+  });
+  return out;
+}
+
 }  // namespace
 
 void define_program(nb::module_& module) {
-  nb::class_<Tensor>(module, "Tensor").def("__iadd__", add);
+  nb::class_<Tensor>(module, "Tensor").def("__iadd__", add).def("__imul__", multiply).def("__imul__", scale);
+  module.def("columns", columns);
   // An array that a kernel writes to is never converted: the result would land in a copy.
   nb::class_<TracedProgram>(module, "Program")
       .def("__init__", init_program)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "vocabulary/vocabulary.h"
 
@@ -13,23 +14,48 @@ struct Assignment {
   float share;
 };
 
+constexpr double kSigmoidEpsilon = 1e-6;
+
+// Chooses one row's experts, and gives each its weight before any is normalised.
+void choose(const Routing& routing, const float* logits, Index count, int32_t* chosen, double* weights) {
+  if (!routing.sigmoid) {
+    select_top(logits, count, routing.chosen, chosen);
+    const float peak = largest(logits, count);
+    auto weigh = [&](Index expert) { weights[expert] = std::exp(double(logits[expert] - peak)); };
+    if (routing.normalized) std::for_each_n(chosen, routing.chosen, weigh);
+    for (Index expert = 0; !routing.normalized && expert < count; expert++) weigh(expert);
+    return;
+  }
+  float* scores = thread_scratch(count);
+  for (Index expert = 0; expert < count; expert++) {
+    weights[expert] = sigmoid(broadcast(logits[expert]))[0];
+    scores[expert] = weights[expert] + (routing.bias ? routing.bias[expert] : 0);
+  }
+  select_top(scores, count, routing.chosen, chosen);
+}
+
+double divisor(const Routing& routing, const std::vector<int32_t>& chosen,
+               const std::vector<double>& weights) {
+  if (!routing.normalized) return routing.sigmoid ? 1 : std::accumulate(weights.begin(), weights.end(), 0.0);
+  double total = routing.sigmoid ? kSigmoidEpsilon : 0;
+  for (Index expert : chosen) total += weights[expert];
+  return total;
+}
+
 // For each expert, the rows that chose it.
 std::vector<std::vector<Assignment>> route(const Experts& mixture, const float* logits, Index rows) {
+  const Routing& routing = mixture.routing;
   const Index count = mixture.experts.size();
   std::vector<std::vector<Assignment>> assignments(count);
-  std::vector<int32_t> chosen(mixture.chosen);
+  std::vector<int32_t> chosen(routing.chosen);
+  std::vector<double> weights(count);
   for (Index row = 0; row < rows; row++, logits += count) {
-    select_top(logits, count, mixture.chosen, chosen.data());
-    auto weight = [&, peak = largest(logits, count)](Index expert) {
-      return std::exp(double(logits[expert] - peak));
-    };
-    double total = 0;
-    if (mixture.normalized) {
-      for (Index expert : chosen) total += weight(expert);
-    } else {
-      for (Index expert = 0; expert < count; expert++) total += weight(expert);
+    choose(routing, logits, count, chosen.data(), weights.data());
+    const double total = divisor(routing, chosen, weights);
+    for (Index expert : chosen) {
+      const double scale = routing.scales ? routing.scales[expert] : 1;
+      assignments[expert].push_back({row, float(weights[expert] / total * scale)});
     }
-    for (Index expert : chosen) assignments[expert].push_back({row, float(weight(expert) / total)});
   }
   return assignments;
 }
@@ -37,17 +63,16 @@ std::vector<std::vector<Assignment>> route(const Experts& mixture, const float* 
 }  // namespace
 
 Index Experts::scratch_per_row() const {
-  Index widest = router.outputs();
+  Index widest = 0;
   for (const Expert& expert : experts) widest = std::max(widest, expert.inner.outputs());
   return width() + widest;
 }
 
-void add_experts(ThreadPool& pool, const Experts& mixture, const float* x, Index rows, float* scratch,
-                 float* total) {
+void add_experts(ThreadPool& pool, const Experts& mixture, const float* x, const float* logits, Index rows,
+                 float* scratch, float* total) {
   const Index width = mixture.width();
   float *gathered = scratch, *inner = scratch + rows * width;
-  mixture.router.apply(pool, x, rows, inner);
-  const auto assignments = route(mixture, inner, rows);
+  const auto assignments = route(mixture, logits, rows);
 
   for (Index number = 0; number < Index(assignments.size()); number++) {
     const std::vector<Assignment>& own = assignments[number];

@@ -13,18 +13,23 @@ struct Expert {
   Linear inner, out;
 };
 
-struct Experts {
-  Linear router;
-  std::vector<Expert> experts;
-  Index chosen;     // For each row.
-  bool normalized;  // The softmax is over the chosen ones, not over all.
+// As Python's Routing.
+struct Routing {
+  Index chosen;  // For each row.
+  bool normalized, sigmoid;
+  const float *bias, *scales;  // [experts], or null
+};
 
-  Index width() const { return router.inputs(); }
+struct Experts {
+  std::vector<Expert> experts;
+  Routing routing;
+
+  Index width() const { return experts[0].inner.inputs(); }
   Index scratch_per_row() const;
 };
 
-// total += the mixture of x. `scratch` has `scratch_per_row()` floats for each row.
-void add_experts(ThreadPool& pool, const Experts& mixture, const float* x, Index rows, float* scratch,
-                 float* total);
+// total += the mixture of x that the router's logits ask for. `scratch` has `scratch_per_row()` floats a row.
+void add_experts(ThreadPool& pool, const Experts& mixture, const float* x, const float* logits, Index rows,
+                 float* scratch, float* total);
 
 }  // namespace ODDSMITH_NAMESPACE

@@ -32,7 +32,7 @@ void finish(const Matrix& matrix, const Product& product, Index row, int rows, I
   float* out = product.out + row * product.out_stride + first;
   for (int r = 0; r < rows; r++, out += product.out_stride) {
     Floats low = activate(activation, sums[r].low + bias.low), high = sums[r].high + bias.high;
-    write(out, left, gated ? low * high : low);
+    write(out, left, gated ? low * activate(of_values(activation), high) : low);
     if (!gated && left > kLanes) write(out + kLanes, left - kLanes, activate(activation, high));
   }
 }
@@ -50,7 +50,7 @@ void Linear::apply(ThreadPool& pool, const float* x, Index count, float* out, Wr
   for (const Matrix& matrix : matrices) {
     Product product{x, count, bias ? bias + first : nullptr, activation, write, out + first % width, width};
     if (first >= width) {  // These are the values, and their gates are already in `out`.
-      product.activation = Activation::kNone;
+      product.activation = of_values(activation);
       product.write = Write::kMultiply;
     }
     multiply(pool, matrix, product);

@@ -163,7 +163,7 @@ class EngineStats:
     num_running_requests: int
     num_waiting_requests: int
     num_blocks: int
-    """The size of the KV cache."""
+    """The size of the cache. A block holds 16 positions, or a part of a window or of a recurrent state."""
     num_held_blocks: int
     """In use by running sequences. 0 when the engine is idle."""
     num_touched_blocks: int

@@ -18,7 +18,8 @@ def check(kernel, types, constants, **options):
 
 
 for dtype, shape in [("fp32", AttentionShape(8, 4, 256, 1.0, soft_cap=50.0)), ("bf16", AttentionShape(9, 3, 64, 1.0))]:
-    check(attention.kernel, [f"*{dtype}"] * 4 + ["*i64"] * 5 + ["fp32", "i32", "fp32"], attention.constants(shape))
+    types = [f"*{dtype}"] * 4 + ["*fp32"] + ["*i64"] * 5 + ["fp32", "i32", "fp32"]
+    check(attention.kernel, types, {"PAGE_STRIDE": 1 << 16, "PAGES_PER_BLOCK": 3} | attention.constants(shape))
 
 for weights in ("bf16", "fp32"):
     tile = matmul.TILES[0]

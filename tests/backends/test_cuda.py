@@ -1,6 +1,7 @@
 """The Triton kernels, and engines that run on them: on a GPU if there is one, else under Triton's interpreter."""
 
 import asyncio
+import functools
 import itertools
 import os
 import random
@@ -14,10 +15,12 @@ import torch
 from helpers import assert_exact, essence, ids, run, with_blocks
 from random_requests import assert_obeyed, random_options
 from reference import ACTIVATIONS, ATTENTION_SHAPES, Oracle, plain_attention
+from recent_models import save_recent
 from tiny_models import save_family, save_gpt2
 
 from oddsmith import LLM, AsyncLLM, SamplingParams
-from oddsmith.backends.interface import BLOCK_SIZE, Batch, CacheLayout, KVPages, Span
+from oddsmith.backends.interface import Batch, Span
+from oddsmith.backends.paging import CacheLayout, Formats, KVPages, lay_out
 from oddsmith.backends.weights import FloatWeight
 from oddsmith.engine import startup
 
@@ -88,19 +91,17 @@ def test_attention(backend, shape):
     long, short = normal(backend, length, width), normal(backend, 5, width, seed=1)
     spare, *blocks = np.random.default_rng(0).permutation(35).tolist()
     attention, layout = backend.attention(shape, 1), CacheLayout((KVPages(shape.kv_heads, shape.head_dim),) * 2, 1)
-    executor = backend.executor(None, layout, 35)
+    executor = backend.executor(None, lay_out(layout, Formats(4, 4, 1), slides=False), 35)
 
     def attend(qkv, *spans):
-        places = [(own, at) for start, count, own in spans for at in range(start, start + count)]
-        slots = [own[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for own, at in places]
-        return attention(qkv, executor.step(Batch([0] * len(qkv), slots, list(spans)))).cpu()
+        return attention(qkv, executor.step(Batch([0] * len(qkv), [0] * len(qkv), list(spans)))).cpu()
 
-    executor.pages[1].fill_(np.nan)
+    executor.cache.memory.fill_(0xFF)
     whole = attend(torch.cat([short, long]), Span(0, 5, [spare]), Span(0, length, blocks))
     expected = [plain_attention(shape, qkv.cpu().numpy()) for qkv in (short, long)]
     np.testing.assert_allclose(whole, np.vstack(expected), atol=1e-5)
 
-    executor.pages[1].fill_(np.nan)
+    executor.cache.memory.fill_(0xFF)
     cuts = itertools.pairwise([*(cut for cut in (0, 1, 16, 17, 20, 131, 253, 511, 513) if cut < length), length])
     pieces = torch.cat([attend(long[start:end].clone(), Span(start, end - start, blocks)) for start, end in cuts])
     np.testing.assert_allclose(pieces, whole[5:], rtol=0, atol=0 if ON_GPU else 1e-6)
@@ -114,12 +115,16 @@ def test_attention(backend, shape):
         lambda folder: save_family(
             folder, "qwen3_moe", torch.float16, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=22
         ),
+        *(
+            functools.partial(save_recent, name=name, dtype=torch.float32)
+            for name in ("gpt_oss", "gemma4", "ministral3")
+        ),
     ],
-    ids=["gpt2", "gemma3", "experts"],
+    ids=["gpt2", "gemma3", "experts", "gpt_oss", "gemma4", "ministral3"],
 )
 def test_models(tmp_path, on_triton, save):
     llm = LLM(save(tmp_path), max_num_batched_tokens=9, **on_triton)
-    assert_exact(llm, Oracle(tmp_path, experts_implementation="eager"), ids(14))
+    assert_exact(llm, Oracle(tmp_path, attn_implementation="eager", experts_implementation="eager"), ids(14))
 
 
 @needs_gpu

@@ -10,9 +10,10 @@ import threading
 import numpy as np
 import pytest
 from eager import Eager
-from reference import ACTIVATIONS, ATTENTION_SHAPES, plain_attention
+from reference import ACTIVATIONS, ATTENTION_SHAPES, log_softmax, plain_attention
 
-from oddsmith.backends.interface import AttentionShape, Batch, Span
+from oddsmith.backends.interface import AttentionShape, Batch, Routing, Span
+from oddsmith.backends.paging import KVPages
 from oddsmith.backends.native.kernels import Kernels, supported_isas
 
 
@@ -179,6 +180,7 @@ def test_bindings_refuse_what_would_read_out_of_bounds(isa):
         matrix(lambda size: np.zeros(size, np.uint8)),
         module.Program(lambda x: traced.append(x) or x, [3]),
     )
+    square, sliding = ops.linear([normal(3, 3)], None), ops.executor((KVPages(1, 4, 5),), 2, slides=True)
     wider = AttentionShape(2, 2, 4, 1.0)
     for call, message in [
         (lambda: ops.run(layer, normal(1, 4)), "wrong width"),
@@ -200,10 +202,20 @@ def test_bindings_refuse_what_would_read_out_of_bounds(isa):
         (lambda: layer(traced[0]), "finished"),
         (lambda: program.run(pool, [normal(1, 4)], None), "wrong shape"),
         (lambda: program.run(pool, [], None), "number of inputs"),
-        (lambda: backend.experts(layer, [(layer, layer)], 1, True), "an output for each"),
-        (lambda: backend.experts(layer, [(layer, layer)] * 4, 5, True), "out of range"),
-        (lambda: backend.experts(layer, [(layer, layer)] * 4, 1, True), "wrong shape"),
-        (lambda: ops.run(lambda x: attention(x, None), qkv), "no plan"),
+        (
+            lambda: ops.run(backend.experts([(square, square)] * 2, Routing(1, True)), *[normal(1, 3)] * 2),
+            "wrong shape",
+        ),
+        (lambda: backend.experts([(square, square)], Routing(1, True, bias=normal(2))), "wrong length"),
+        (lambda: backend.experts([(layer, layer)] * 4, Routing(5, True)), "out of range"),
+        (lambda: backend.experts([(layer, layer)] * 4, Routing(1, True)), "wrong shape"),
+        (lambda: ops.run(operator.imul, normal(1, 3), normal(1, 2)), "wrong shape"),
+        (lambda: ops.run(lambda x: backend.columns(x, 2, 2), normal(1, 3)), "outside"),
+        (lambda: ops.run(lambda x: attention(x, None), qkv), "no step"),
+        (lambda: backend.attention(shape, 0, normal(3)), "wrong length"),
+        (lambda: attend(Span(0, 1, [0]), cache=sliding), "too few windows"),
+        (lambda: attend(Span(16, 1, [0, 1], [[1]]), cache=sliding), "too few windows"),
+        (lambda: attend(Span(0, 1, [0], [[2]]), cache=sliding), "outside"),
         (lambda: attend(Span(0, 1, [0]), Eager(isa).backend.attention(wider, 0), qkv=normal(1, 24)), "wrong heads"),
         (lambda: attend(Span(16, 1, [0])), "too few blocks"),
         (lambda: attend(Span(-1, 1, [0])), "out of range"),
@@ -282,26 +294,33 @@ def test_a_compiled_layer_gives_the_bits_of_its_ops(isa):
         np.testing.assert_array_equal(compiled(normal(rows, 21), step), one_by_one)
 
 
+@pytest.mark.parametrize("sigmoid", [False, True])
 @pytest.mark.parametrize("normalized", [False, True])
-def test_experts(ops, normalized):
+def test_experts(ops, normalized, sigmoid):
     router, inners, outs = normal(7, 21), normal(7, 2 * 33, 21) / 4, normal(7, 21, 33) / 4
     pairs = [(ops.linear([a], None, "silu", True), ops.linear([b], None)) for a, b in zip(inners, outs, strict=True)]
-    experts = ops.backend.experts(ops.linear([router], None), pairs, 3, normalized)
+    bias, scales = normal(7, seed=2) * sigmoid, normal(7, seed=3)
+    experts, route = (
+        ops.backend.experts(pairs, Routing(3, normalized, sigmoid, bias, scales)),
+        ops.linear([router], None),
+    )
     total, x = normal(40, 21, seed=1), normal(40, 21)
     x[0] = np.nan
 
     expected = total.astype(np.float64)
     for row, given in zip(expected[1:], x[1:].astype(np.float64), strict=True):
-        weights = np.exp(router @ given)
-        chosen = np.argsort(-weights)[:3]
+        weights = ACTIVATIONS["sigmoid"](router @ given) if sigmoid else np.exp(log_softmax(router @ given))
+        chosen = np.argsort(-weights - bias)[:3]
         for number in chosen:
             gates, values = np.split(inners[number] @ given, 2)
-            share = weights[number] / (weights[chosen] if normalized else weights).sum()
+            share = scales[number] * weights[number] / (weights[chosen].sum() + 1e-6 * sigmoid if normalized else 1)
             row += share * (outs[number] @ (ACTIVATIONS["silu"](gates) * values))
-    together = ops.run(experts.add_to, total, x)
+
+    def add_to(total, x):
+        return experts.add_to(total, x, route(x))
+
+    together = ops.run(add_to, total, x)
     assert np.isnan(together[0]).all()
     np.testing.assert_allclose(together[1:], expected[1:], atol=2e-5)
     for rows in range(1, 5):
-        np.testing.assert_array_equal(
-            ops.run(experts.add_to, total[5 : 5 + rows], x[5 : 5 + rows]), together[5 : 5 + rows]
-        )
+        np.testing.assert_array_equal(ops.run(add_to, total[5 : 5 + rows], x[5 : 5 + rows]), together[5 : 5 + rows])

@@ -122,13 +122,12 @@ def test_mxfp4_experts(tmp_path):
     blocks = torch.randint(256, (3, 10, 2, 16), dtype=torch.uint8)
     scales = torch.randint(253, (3, 10, 2), dtype=torch.uint8)
     scales[0, 0, 0] = 0
-    tensors = opened(tmp_path, {"quant_method": "mxfp4"}, {"down_proj_blocks": blocks, "down_proj_scales": scales})
-    assert "x.down_proj" in tensors
-    with pytest.raises(ModelLoadError, match=r"calls for \[4, 10, 2, 16\]"):
-        list(tensors.take_experts("x.down_proj", 4, 10, 64))
-    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float64)
-    for weight, values in zip(tensors.take_experts("x.down_proj", 3, 10, 64), expected, strict=True):
-        assert_stands_for(weight, values.T)
+    stacks = {"experts.down_proj_blocks": blocks, "experts.down_proj_scales": scales}
+    tensors = opened(tmp_path, {"quant_method": "mxfp4"}, stacks)
+    with pytest.raises(ModelLoadError, match=r"calls for \[11, 2, 16\]"):
+        tensors.take("x.experts.0.down_proj.weight", 11, 64)
+    for number, values in enumerate(convert_moe_packed_tensors(blocks, scales, dtype=torch.float64)):
+        assert_stands_for(tensors.take(f"x.experts.{number}.down_proj.weight", 10, 64), values.T)
     tensors.require_all_taken(())
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from helpers import assert_exact, ids
+from recent_gguf import convert_recent
+from recent_models import TEXT_MODELS, save_recent
 from reference import Oracle
 from tiny_gguf import Type, convert
 from tiny_models import PROSE, save_family, save_gpt2
@@ -67,6 +69,31 @@ def assert_is(folder, stored, length=100, **options):
 def test_family(tmp_path, family, options):
     folder = save_family(tmp_path, family, **copy.deepcopy(options))
     assert_is(folder, convert(folder))
+
+
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_recent_family(tmp_path, name):
+    unstored = {"routed_scaling_factor": 1.0} if name == "lfm2_moe" else {}
+    assert_is(save_recent(tmp_path, name, wrapped=False, **unstored), convert_recent(tmp_path), 150)
+
+
+def test_qwen3_5_with_merged_tensors_and_a_prediction_head(tmp_path):
+    stored = convert_recent(save_recent(tmp_path, "qwen3_5", wrapped=False))
+    for merged, parts in {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }.items():
+        stored.tensors[f"blk.0.{merged}.weight"] = np.vstack(
+            [stored.tensors.pop(f"blk.0.{part}.weight") for part in parts]
+        )
+    recurrent = [*stored.keys["qwen35.attention.recurrent_layers"], False]
+    keys = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1, "qwen35.attention.recurrent_layers": recurrent}
+    assert_is(tmp_path, stored.changed(keys, {"blk.4.nextn.enorm.weight": np.ones(60, np.float32)}), backend="torch")
+
+
+def test_gpt_oss_is_not_truncated_where_its_file_does_not_say(tmp_path):
+    stored = convert_recent(save_recent(tmp_path, "gpt_oss"))
+    assert_is(tmp_path, stored.changed({"gpt-oss.rope.scaling.yarn_truncate": None}))
 
 
 def test_gpt2(tmp_path):

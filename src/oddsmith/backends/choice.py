@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from oddsmith.backends.interface import BLOCK_SIZE, Backend, CacheLayout
+from oddsmith.backends.interface import Backend
 from oddsmith.backends.native.backend import NativeBackend
-from oddsmith.backends.native.executor import page_items
 from oddsmith.backends.native.kernels import Kernels, chosen_isa
+from oddsmith.backends.paging import WIDEST_VECTOR, CacheLayout, Formats, Paging, lay_out
 from oddsmith.base.checks import refuse
 from oddsmith.base.machine import available_memory, usable_cores
 from oddsmith.config import EngineArgs
@@ -72,13 +72,9 @@ class BackendConfig:
             return count * _ITEM_BYTES[self.dtype]
         return count * 17 // 16 if self.quantization else stored_bytes
 
-    def block_bytes(self, layout: CacheLayout) -> int:
-        """What one block's keys, values and hidden states take."""
-        if self.name == "torch":
-            items = sum(2 * BLOCK_SIZE * pages.kv_heads * pages.head_dim for pages in layout.layers)
-        else:
-            items = sum(map(page_items, layout.layers))
-        return items * _ITEM_BYTES[self.cache_dtype] + BLOCK_SIZE * layout.hidden_size * _ITEM_BYTES[self.dtype]
+    def paging(self, layout: CacheLayout, slides: bool) -> Paging:
+        head_multiple = WIDEST_VECTOR if self.name == "native" else 1
+        return lay_out(layout, Formats(_ITEM_BYTES[self.cache_dtype], _ITEM_BYTES[self.dtype], head_multiple), slides)
 
 
 def require_torch_extra(needed_by: str, module: str = "torch") -> None:

@@ -1,12 +1,12 @@
 """A weight as a checkpoint stores it. A matrix is [outputs, inputs]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
 
-from oddsmith.base.arrays import Floats
+from oddsmith.base.arrays import Floats, Indexes
 
 FloatFormat = Literal["bfloat16", "float16", "float32"]
 CodeFormat = Literal["uint4", "uint8", "e2m1", "e4m3"]
@@ -114,6 +114,17 @@ def has_native_kernel(weight: Weight) -> bool:
 
 def as_floats(weight: Weight) -> FloatWeight:
     return weight if isinstance(weight, FloatWeight) else FloatWeight("float32", weight.widened())
+
+
+def rows_of(weight: Weight, rows: Indexes) -> Weight:
+    """Every format quantises along its rows, so moving them loses nothing."""
+    if isinstance(weight, FloatWeight):
+        return FloatWeight(weight.format, weight.data[rows])
+    if isinstance(weight, BlockWeight):
+        return replace(weight, data=weight.data[rows])
+    scales = FloatWeight(weight.scales.format, weight.scales.data[rows])
+    zeros = None if weight.zeros is None else weight.zeros[rows]
+    return replace(weight, data=weight.data[rows], scales=scales, zeros=zeros)
 
 
 def are_copies(one: Weight, other: Weight) -> bool:

@@ -1,6 +1,7 @@
 """Where each tensor lies in a safetensors file."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,10 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def is_readable(self) -> bool:
+        return self.dtype in _NUMPY_TYPES
+
     def array(self) -> npt.NDArray[Any]:
         """Each tensor has a mapping of its own, so its pages stop counting as resident once it is packed."""
         return np.asarray(np.memmap(self.file, _NUMPY_TYPES[self.dtype], "r", self.offset, self.shape))
@@ -37,7 +42,8 @@ class StoredTensor(NamedTuple):
 
     def slice(self, index: int) -> "StoredTensor":
         """One entry of the first axis."""
-        return self._replace(offset=self.offset + index * self.array().strides[0], shape=self.shape[1:])
+        stride = math.prod(self.shape[1:]) * np.dtype(_NUMPY_TYPES[self.dtype]).itemsize
+        return self._replace(offset=self.offset + index * stride, shape=self.shape[1:])
 
     def require_shape(self, *shapes: tuple[int, ...]) -> None:
         """Any one of them will do."""

@@ -1,6 +1,7 @@
-"""The tensors of a model's safetensors files, read one at a time."""
+"""The tensors of a model's safetensors or PyTorch files, read one at a time."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +12,21 @@ from oddsmith.checkpoints.quantized.matrix import StoredMatrix, packed_names
 from oddsmith.checkpoints.safetensors_file import FLOAT_FORMATS, StoredTensor, lacking, tensors_in
 from oddsmith.errors import ModelLoadError
 
+_STACK = re.compile(r"(?P<experts>.*\.experts)\.(?P<module>gate_up_proj|down_proj)(?P<part>|_bias|_blocks|_scales)")
+_PARTS = {"": "weight", "_bias": "bias", "_blocks": "weight_blocks", "_scales": "weight_scales"}
+_MAX_STACK = 4096
+
+
+def _unstacked(stored: StoredTensor) -> Iterator[StoredTensor]:
+    """Experts that share a tensor, along its first axis, are named as if each were a module of its own."""
+    stack = _STACK.fullmatch(stored.name)
+    if not (stack and stored.is_readable and len(stored.shape) > 1 and stored.shape[0] <= _MAX_STACK):
+        yield stored
+        return
+    for number in range(stored.shape[0]):
+        name = f"{stack['experts']}.{number}.{stack['module']}.{_PARTS[stack['part']]}"
+        yield stored.slice(number)._replace(name=name)
+
 
 class Tensors:
     def __init__(self, files: Sequence[Path], prefixes: Sequence[str], scheme: Scheme | None = None) -> None:
@@ -20,7 +36,7 @@ class Tensors:
         for file in files:
             for stored in tensors_in(file):
                 name = functools.reduce(str.removeprefix, prefixes, stored.name)
-                self._unread[name] = stored._replace(name=name)
+                self._unread |= {each.name: each for each in _unstacked(stored._replace(name=name))}
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread or self._is_quantized(name)
@@ -35,11 +51,6 @@ class Tensors:
         if self._is_quantized(name):
             return self.take(name, outputs, inputs)
         return self._take_floats(name, (inputs, outputs)).transposed()
-
-    def take_experts(self, name: str, experts: int, outputs: int, inputs: int) -> Iterator[Weight]:
-        """For quantised experts that share their tensors, along a first axis. Each is unpacked in its turn."""
-        for expert in range(experts):
-            yield self._take_quantized(StoredMatrix(self._unread, name, outputs, inputs, experts, expert))
 
     def require_all_taken(self, spare: tuple[str, ...]) -> None:
         """A weight that nothing reads means that the model computes something we do not."""
@@ -84,7 +95,6 @@ class Tensors:
             )
         weight, sources = self._scheme.read(matrix)
         self._took_quantized = True
-        if matrix.is_last_in_its_tensors:
-            for name in sources:
-                del self._unread[name]
+        for name in sources:
+            del self._unread[name]
         return weight

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from oddsmith.backends.interface import BLOCK_SIZE
 from oddsmith.backends.sampler import Logits
 from oddsmith.decoding.compiler import ControlCompiler
 from oddsmith.decoding.continuation import Continuation
@@ -13,7 +12,8 @@ from oddsmith.decoding.request import Request
 from oddsmith.decoding.search import Move
 from oddsmith.decoding.step import Due, advance
 from oddsmith.engine.active_request import ActiveRequest
-from oddsmith.engine.blocks import BlockPool, private_root, shared_root
+from oddsmith.engine.blocks import private_root, shared_root
+from oddsmith.engine.cache import Cache
 from oddsmith.engine.deltas import Delta
 from oddsmith.engine.prompt_scores import score_prompts
 from oddsmith.engine.resolve import EngineConfig
@@ -33,8 +33,7 @@ class EngineCore:
         args = config.args
         self._runner, self._compiler, self._always_streams = runner, compiler, always_streams
         self._caches_prefixes = args.enable_prefix_caching
-        pool = BlockPool(config.num_blocks, BLOCK_SIZE)
-        self._scheduler = Scheduler[Continuation](pool, args.max_num_seqs, args.max_num_batched_tokens)
+        self._scheduler = Scheduler(Cache[Continuation](config.num_blocks, config.footprint), args.max_num_seqs)
         self._speculator = Speculator(self._scheduler, args.num_speculative_tokens, config.vocab_size)
         self._requests: dict[int, ActiveRequest] = {}
 
@@ -58,7 +57,7 @@ class EngineCore:
     def step(self) -> list[Delta]:
         schedule = self._scheduler.schedule()
         self._speculator.add_drafts(schedule)
-        self._runner.run(schedule, self._scheduler.pool.touched)
+        self._runner.run(schedule, self._scheduler.cache.pool.touched)
         self._scheduler.commit(schedule)
 
         furthest = self._note_progress(schedule)
@@ -71,7 +70,7 @@ class EngineCore:
         return deltas
 
     def stats(self) -> EngineStats:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, pool = self._scheduler, self._scheduler.cache.pool
         running = len({sequence.source.request.id for sequence in scheduler.running})
         waiting = len(self._requests) - running
         return EngineStats(running, waiting, pool.capacity, pool.held, pool.touched, scheduler.preemptions)

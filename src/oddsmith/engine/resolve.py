@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from oddsmith.backends.choice import BackendConfig, Hardware, choose_backend
-from oddsmith.backends.interface import BLOCK_SIZE
+from oddsmith.backends.paging import BLOCK_SIZE, CacheLayout, Paging
 from oddsmith.base import checks as check
-from oddsmith.base.arithmetic import ceil_div
 from oddsmith.base.json_data import JsonObject
 from oddsmith.checkpoints.quantization import Quantization
 from oddsmith.config import EngineArgs
+from oddsmith.engine.footprint import Footprint
 from oddsmith.engine.quantization import check_quantization, notes_on_quantization
 from oddsmith.engine.score_cache import SCORE_BYTES
 from oddsmith.errors import InvalidRequestError, ModelLoadError
@@ -47,8 +47,12 @@ class EngineConfig:
     eos_ids: tuple[int, ...]
     """The tokenizer's own comes first."""
     sampling_defaults: JsonObject
+    paging: Paging
+    footprint: Footprint
     block_bytes: int
+    """What one page of the cache takes."""
     num_blocks: int
+    """How many pages it has."""
     spare_memory: int
     """What is left beside the weights."""
     context_length: int
@@ -86,12 +90,13 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
     if args.max_model_len and args.max_model_len > size.context_length:
         check.refuse("max_model_len", args.max_model_len, f"at most the model's {size.context_length}")
 
-    block_bytes = backend.block_bytes(size.cache)
+    wanted_length = args.max_model_len or size.context_length
+    paging = _smaller_paging(args, backend, size.cache, wanted_length)
+    footprint, block_bytes = _footprint(args, paging), paging.page_bytes
     if not backend.on_cuda:  # Scores lie on the host.
         block_bytes += BLOCK_SIZE * SCORE_BYTES
-    wanted_length = args.max_model_len or size.context_length
-    num_blocks = _num_blocks(args, backend, free, block_bytes, wanted_length)
-    max_model_len = min(wanted_length, num_blocks * BLOCK_SIZE)
+    num_blocks = _num_blocks(args, backend, free, block_bytes, footprint, wanted_length)
+    max_model_len = min(wanted_length, footprint.longest_in(num_blocks))
     if max_model_len < wanted_length:
         notes.append(
             f"max_model_len is {max_model_len}, all that the cache holds, so a request that needs more of the "
@@ -105,6 +110,8 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
         backend=backend,
         eos_ids=tuple(token for token in facts.eos_ids if 0 <= token < size.vocab_size),
         sampling_defaults=sampling_defaults(facts.generation_config, args.override_generation_config or {}),
+        paging=paging,
+        footprint=footprint,
         block_bytes=block_bytes,
         num_blocks=num_blocks,
         spare_memory=free,
@@ -132,14 +139,26 @@ def _memory_beside_weights(backend: BackendConfig, weight_bytes: int) -> int:
     return backend.memory - weight_bytes
 
 
-def _num_blocks(args: EngineArgs, backend: BackendConfig, free: int, block_bytes: int, length: int) -> int:
+def _footprint(args: EngineArgs, paging: Paging) -> Footprint:
+    return Footprint(BLOCK_SIZE, args.max_num_batched_tokens, paging.window, paging.window_pages, paging.state_pages)
+
+
+def _smaller_paging(args: EngineArgs, backend: BackendConfig, layout: CacheLayout, length: int) -> Paging:
+    """Sliding layers get pages of their own only where that saves memory: it limits where a cached prefix can end."""
+    choices = [backend.paging(layout, slides) for slides in (False, True)]
+    return min(choices, key=lambda paging: paging.page_bytes * _footprint(args, paging).pages_for(length))
+
+
+def _num_blocks(
+    args: EngineArgs, backend: BackendConfig, free: int, block_bytes: int, footprint: Footprint, length: int
+) -> int:
     """One sequence of a length that the caller chose must fit."""
-    needed = ceil_div(length, BLOCK_SIZE) * block_bytes
+    needed = footprint.pages_for(length) * block_bytes
     default = free if backend.on_cuda else min(max(_DEFAULT_CACHE_BYTES, needed), free // 2)
     budget = args.kv_cache_memory_bytes or default
     if budget > free:
         check.refuse("kv_cache_memory_bytes", budget, f"at most the {check.in_bytes(free)} left beside the weights")
-    if budget < (needed if args.max_model_len else block_bytes):
+    if budget < footprint.pages_for(args.max_model_len or 1) * block_bytes:
         raise InvalidRequestError(
             f"A context of {length} tokens needs {needed} bytes of cache, and there are {budget}. "
             "Raise kv_cache_memory_bytes or lower max_model_len.",
@@ -150,7 +169,7 @@ def _num_blocks(args: EngineArgs, backend: BackendConfig, free: int, block_bytes
 
 def cache_share(alone: EngineConfig, engines: int) -> int:
     """The size of the cache for each of so many engines on one host. Half of its memory is left for their weights."""
-    least = ceil_div(alone.args.max_model_len or 1, BLOCK_SIZE) * alone.block_bytes
+    least = alone.footprint.pages_for(alone.args.max_model_len or 1) * alone.block_bytes
     return min(alone.num_blocks * alone.block_bytes, max(least, alone.spare_memory // 2 // engines))
 
 

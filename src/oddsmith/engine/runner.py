@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from oddsmith.backends.interface import BLOCK_SIZE, Batch, Executor, Span
+from oddsmith.backends.interface import Batch, Executor, Span
+from oddsmith.backends.paging import BLOCK_SIZE
 from oddsmith.backends.sampler import Logits, Sampler
 from oddsmith.base.arithmetic import ceil_div
 from oddsmith.engine.blocks import Block
 from oddsmith.engine.score_cache import ScoreCache
-from oddsmith.engine.sequence import Schedule, Source
+from oddsmith.engine.sequence import Schedule, Source, Work
 
 # Enough for arithmetic, not memory, to set the pace of the output layer.
 _MIN_SLICE_ROWS = 32
@@ -18,22 +19,34 @@ def slots_of(blocks: Sequence[Block], start: int, end: int) -> list[int]:
     return [blocks[position // BLOCK_SIZE].id * BLOCK_SIZE + position % BLOCK_SIZE for position in range(start, end)]
 
 
+def _span_of(work: Work[Source]) -> Span:
+    sequence, start, length, draft = work
+    span = Span(start, length + len(draft), [block.id for block in sequence.blocks])
+    if sequence.windows:
+        span = span._replace(windows=[block.pages for block in sequence.windows])
+    if sequence.state is not None:
+        saves = {**sequence.saves, start + length: sequence.state}
+        span = span._replace(state=sequence.state.pages, saves=[(end, saves[end].pages) for end in sorted(saves)])
+    return span
+
+
 class Runner:
     def __init__(self, executor: Executor, sampler: Sampler, vocab_size: int, blocks: int) -> None:
         self._executor, self.sampler = executor, sampler
         self.scores = ScoreCache(blocks)
         self.slice_rows = max(_MIN_SLICE_ROWS, executor.logits_bytes // (4 * vocab_size))
 
-    def run(self, schedule: Schedule[Source], touched_blocks: int) -> None:
-        self._executor.prepare(touched_blocks, schedule.copies)
+    def run(self, schedule: Schedule[Source], touched_pages: int) -> None:
+        self._executor.prepare(touched_pages, schedule.copies)
         for source, target in schedule.copies:
             self.scores.copy_block(source, target)
         batch = Batch([], [], [])
-        for sequence, start, length, draft in schedule.work:
+        for work in schedule.work:
+            sequence, start, length, draft = work
             if length:
                 batch.token_ids.extend((*sequence.token_ids[start : start + length], *draft))
                 batch.slots.extend(slots_of(sequence.blocks, start, start + length + len(draft)))
-                batch.spans.append(Span(start, length + len(draft), [block.id for block in sequence.blocks]))
+                batch.spans.append(_span_of(work))
         if batch.spans:
             self._executor.forward(batch)
             self.scores.forget(batch.slots)

@@ -11,16 +11,14 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from operator import attrgetter, itemgetter
 from typing import Generic, NamedTuple
 
 from oddsmith.base.arithmetic import ceil_div
-from oddsmith.engine.blocks import BlockPool
+from oddsmith.base.sequences import shared_length
+from oddsmith.engine.cache import WORTH_SHARING, Cache
 from oddsmith.engine.sequence import Rank, Schedule, Sequence, Source, Work
 
-# Sharing fewer tokens than this is not worth waiting a step for.
-_WORTH_WAITING_FOR = 8
 _RANK = attrgetter("rank")
 
 
@@ -30,16 +28,16 @@ class _Turn(NamedTuple, Generic[Source]):
 
 
 class Scheduler(Generic[Source]):
-    def __init__(self, pool: BlockPool, max_sequences: int, token_budget: int) -> None:
-        self.pool = pool
+    def __init__(self, cache: Cache[Source], max_sequences: int) -> None:
+        self.cache = cache
         self.running: list[Sequence[Source]] = []
         self.waiting: list[Sequence[Source]] = []
         self.preemptions = 0
-        self._max_sequences, self._token_budget = max_sequences, token_budget
+        self._max_sequences, self._token_budget = max_sequences, cache.footprint.token_budget
         self._serial = itertools.count()
 
     def add(self, source: Source, rank: Rank, root: bytes, cacheable: float) -> Sequence[Source]:
-        sequence = Sequence(source, rank._replace(serial=next(self._serial)), root, cacheable)
+        sequence = Sequence(source, rank._replace(serial=next(self._serial)), root, cacheable, len(source.token_ids))
         bisect.insort(self.waiting, sequence, key=_RANK)
         return sequence
 
@@ -48,7 +46,7 @@ class Scheduler(Generic[Source]):
         at = bisect.bisect_left(queue, sequence.rank, key=_RANK)
         if queue[at : at + 1] == [sequence]:  # One that was preempted with no gap is in neither.
             del queue[at]
-        self._release(sequence)
+        self.cache.release(sequence)
 
     def branch(self, sequence: Sequence[Source], successors: list[Source]) -> list[Sequence[Source]]:
         """Replaces a computed sequence by one for each successor, which is a token longer. They share its blocks."""
@@ -57,10 +55,7 @@ class Scheduler(Generic[Source]):
             return []
         sequence.source, branches = successors[0], [sequence]
         for successor in successors[1:]:
-            rank = sequence.rank._replace(serial=next(self._serial))
-            branches.append(replace(sequence, source=successor, rank=rank, blocks=sequence.blocks[:]))
-            for block in sequence.blocks:
-                self.pool.hold(block)
+            branches.append(self.cache.fork(sequence, successor, sequence.rank._replace(serial=next(self._serial))))
         for branch in branches:
             if not branch.blocks:
                 bisect.insort(self.waiting, branch, key=_RANK)
@@ -83,39 +78,20 @@ class Scheduler(Generic[Source]):
             elif is_admitting and self.preemptions == preemptions:
                 is_admitting = self._admit(schedule, turns, index, share)
         self._use_up_budget(schedule)
+        if self.cache.needs_stops:
+            self._plan_stops(schedule)
         return schedule
 
     def add_draft(self, schedule: Schedule[Source], index: int, tokens: list[int]) -> None:
         """Adds a guess to work that ends its sequence, if there is room to spare."""
         sequence, start, length, _ = work = schedule.work[index]
-        end = start + length + len(tokens)
-        new_blocks = self.pool.blocks_for(end) - len(sequence.blocks)
-        if len(tokens) <= schedule.budget and new_blocks <= self.pool.available:
-            self._claim(sequence, start, end)
+        if len(tokens) <= schedule.budget and self.cache.claim_draft(sequence, start + length, len(tokens)):
             schedule.work[index] = work._replace(draft=tuple(tokens))
             schedule.budget -= len(tokens)
 
     def commit(self, schedule: Schedule[Source]) -> None:
         for sequence, start, length, _ in schedule.work:
-            self.mark_computed(sequence, start + length)
-
-    def mark_computed(self, sequence: Sequence[Source], end: int) -> None:
-        """Opens its blocks to other sequences, up to `end`."""
-        size, start = self.pool.block_size, sequence.computed
-        if end == start:
-            return
-        sequence.computed = end
-        for index in range(start // size, self.pool.blocks_for(end)):
-            prefix = sequence.blocks[index - 1].key if index else sequence.root
-            tokens = sequence.token_ids[index * size : min(end, (index + 1) * size)]
-            self.pool.publish(sequence.blocks[index], prefix, tokens)
-
-    def drop_draft(self, sequence: Sequence[Source]) -> None:
-        """Gives back what was claimed beyond the computed tokens. No one else has seen it."""
-        while len(sequence.blocks) > self.pool.blocks_for(sequence.computed):
-            self._release_last(sequence)
-        if sequence.blocks:
-            sequence.blocks[-1].claimed = len(sequence.blocks[-1].tokens)
+            self.cache.mark_computed(sequence, start + length)
 
     def _has_room(self, schedule: Schedule[Source]) -> bool:
         return schedule.budget > 0 and len(schedule.work) < self._max_sequences
@@ -154,24 +130,22 @@ class Scheduler(Generic[Source]):
     def _admit(self, schedule: Schedule[Source], turns: list[_Turn[Source]], index: int, share: int) -> bool:
         """False if the sequence lacks memory. Those behind it then wait too, lest it wait for ever."""
         sequence, is_callers_first = turns[index]
-        blocks, found = self.pool.find(sequence.root, sequence.token_ids)
-        if _is_being_computed(sequence, found, schedule):
+        match = self.cache.find(sequence)
+        if _is_being_computed(sequence, match.length, schedule):
             return True
-        sequence.blocks, sequence.computed = blocks, found
-        for block in blocks:
-            self.pool.hold(block)
+        self.cache.resume(sequence, match)
         victims = _last_first(turns, index) if is_callers_first else iter(())
         # Room for all of it, lest it be started only to be preempted.
         if not self._make_room(sequence, len(sequence.token_ids), victims):
-            self._release(sequence)
+            self.cache.release(sequence)
             return False
         del self.waiting[bisect.bisect_left(self.waiting, sequence.rank, key=_RANK)]
         bisect.insort(self.running, sequence, key=_RANK)
-        self._assign(schedule, sequence, found + min(sequence.gap, share))
+        self._assign(schedule, sequence, match.length + min(sequence.gap, share))
         return True
 
     def _make_room(self, sequence: Sequence[Source], end: int, victims: Iterator[Sequence[Source]]) -> bool:
-        while self._blocks_needed(sequence, end) > self.pool.available:
+        while self.cache.pages_needed(sequence, end) > self.cache.pool.available:
             if (victim := next(victims, None)) is None:
                 return False
             self._preempt(victim)
@@ -183,58 +157,34 @@ class Scheduler(Generic[Source]):
             end = work.start + work.length
             if end == len(work.sequence.token_ids):
                 continue
-            room = (len(work.sequence.blocks) + self.pool.available) * self.pool.block_size - end
+            room = self.cache.room_after(work.sequence, end)
             if more := min(schedule.budget, room, len(work.sequence.token_ids) - end):
-                self._claim(work.sequence, end, end + more)
+                self.cache.claim(work.sequence, end, end + more)
                 schedule.work[index] = work._replace(length=work.length + more)
                 schedule.budget -= more
 
-    def _must_copy(self, sequence: Sequence[Source]) -> bool:
-        """Whether its last block goes on with someone else's tokens."""
-        used = sequence.computed % self.pool.block_size
-        return bool(used and sequence.gap) and sequence.blocks[-1].claimed > used
-
-    def _blocks_needed(self, sequence: Sequence[Source], end: int) -> int:
-        needed = self.pool.blocks_for(end) - len(sequence.blocks)
-        if self._must_copy(sequence) and sequence.blocks[-1].holders > 1:  # Else the copy can take its place.
-            needed += 1
-        return needed
+    def _plan_stops(self, schedule: Schedule[Source]) -> None:
+        """A sequence that still waits will want to start where it branches off one that is being computed."""
+        waiting = list(self._next_waiting())
+        for sequence, start, length, _ in schedule.work:
+            if sequence.gap > 1:
+                forks = (_shared_length(sequence, other, start) for other in waiting)
+                sequence.stops.update(fork for fork in forks if fork >= WORTH_SHARING)
+            self.cache.claim_snapshots(sequence, start, start + length)
 
     def _assign(self, schedule: Schedule[Source], sequence: Sequence[Source], end: int) -> None:
-        blocks, start = sequence.blocks, sequence.computed
-        if self._must_copy(sequence):
-            # Released first, so that a full cache can hand the same block back.
-            source = blocks[-1]
-            self._release_last(sequence)
-            blocks.append(self.pool.allocate())
-            schedule.copies.append((source.id, blocks[-1].id))
-        self._claim(sequence, start, end)
+        start = sequence.computed
+        self.cache.make_writable(sequence, schedule.copies)
+        self.cache.claim(sequence, start, end)
         schedule.work.append(Work(sequence, start, end - start))
         schedule.budget -= end - start
-
-    def _claim(self, sequence: Sequence[Source], start: int, end: int) -> None:
-        size, blocks = self.pool.block_size, sequence.blocks
-        while len(blocks) * size < end:
-            blocks.append(self.pool.allocate())
-        for index in range(start // size, len(blocks)):
-            blocks[index].claimed = max(blocks[index].claimed, min(size, end - index * size))
 
     def _preempt(self, sequence: Sequence[Source]) -> None:
         del self.running[bisect.bisect_left(self.running, sequence.rank, key=_RANK)]
         if sequence.gap:
             bisect.insort(self.waiting, sequence, key=_RANK)
-        self._release(sequence)
+        self.cache.release(sequence)
         self.preemptions += 1
-
-    def _release_last(self, sequence: Sequence[Source]) -> None:
-        block = sequence.blocks.pop()
-        self.pool.release(block, keep=len(sequence.blocks) * self.pool.block_size < sequence.cacheable)
-
-    def _release(self, sequence: Sequence[Source]) -> None:
-        # From the end, so that a block is evicted before the ones it follows.
-        while sequence.blocks:
-            self._release_last(sequence)
-        sequence.computed = 0
 
 
 def _last_first(turns: list[_Turn[Source]], index: int) -> Iterator[Sequence[Source]]:
@@ -244,10 +194,17 @@ def _last_first(turns: list[_Turn[Source]], index: int) -> Iterator[Sequence[Sou
             yield turns[later].sequence
 
 
+def _shared_length(sequence: Sequence[Source], other: Sequence[Source], start: int) -> int:
+    """How many tokens they share, if that is more than `start`, and otherwise 0."""
+    if other.root != sequence.root or other.token_ids[: start + 1] != sequence.token_ids[: start + 1]:
+        return 0
+    return shared_length(sequence.token_ids, other.token_ids)
+
+
 def _is_being_computed(sequence: Sequence[Source], found: int, schedule: Schedule[Source]) -> bool:
     """Whether the schedule already holds the next tokens that this sequence lacks."""
     tokens = sequence.token_ids
-    end = min(len(tokens), found + _WORTH_WAITING_FOR)
+    end = min(len(tokens), found + WORTH_SHARING)
     return found < end and any(
         start < end
         and other.token_ids[found:end] == tokens[found:end]

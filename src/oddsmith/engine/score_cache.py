@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from oddsmith.backends.interface import BLOCK_SIZE
+from oddsmith.backends.paging import BLOCK_SIZE
 from oddsmith.backends.sampler import Summary
 from oddsmith.base.arrays import Indexes, Ints
 from oddsmith.base.machine import reserve

@@ -26,6 +26,8 @@ class HasTokens(Protocol):
 
 
 Source = TypeVar("Source", bound=HasTokens)
+Copies = list[tuple[int, int]]
+"""(source, target) pages, to copy in this order before anything is written."""
 
 
 @dataclass(eq=False)
@@ -38,8 +40,17 @@ class Sequence(Generic[Source]):
     """Sequences share blocks only if they have the same root."""
     cacheable: float = math.inf
     """Blocks that start within this many tokens stay in the prefix cache after it."""
-    blocks: list[Block] = field(default_factory=list)
+    prompt_length: int = 0
     computed: int = 0
+    blocks: list[Block] = field(default_factory=list)
+    windows: list[Block] = field(default_factory=list)
+    """The sliding layers' part of its last blocks."""
+    state: Block | None = None
+    """The recurrent layers' state after the computed tokens."""
+    saves: dict[int, Block] = field(default_factory=dict)
+    """More states that the current step writes, by how many tokens they follow: snapshots, and a draft's."""
+    stops: set[int] = field(default_factory=set)
+    """The positions at which other sequences are likely to start from it."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -48,6 +59,22 @@ class Sequence(Generic[Source]):
     @property
     def gap(self) -> int:
         return len(self.source.token_ids) - self.computed
+
+    @property
+    def first_window(self) -> int:
+        """The index in `blocks` at which `windows` starts."""
+        return len(self.blocks) - len(self.windows)
+
+    @property
+    def held(self) -> list[Block]:
+        states = [] if self.state is None else [self.state]
+        return [*self.blocks, *self.windows, *states, *self.saves.values()]
+
+    def blocks_at(self, index: int) -> list[Block]:
+        """A block, and its part in the sliding layers."""
+        if not self.windows:
+            return [self.blocks[index]]
+        return [self.blocks[index], self.windows[index - self.first_window]]
 
 
 class Work(NamedTuple, Generic[Source]):
@@ -63,5 +90,4 @@ class Work(NamedTuple, Generic[Source]):
 class Schedule(Generic[Source]):
     budget: int
     work: list[Work[Source]] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    """(source, target) blocks, to copy in this order before anything is written."""
+    copies: Copies = field(default_factory=list)

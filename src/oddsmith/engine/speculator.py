@@ -54,10 +54,10 @@ class Speculator:
         sequence, end = work.sequence, work.start + work.length
         if sequence.source.finish_reason or tuple(sequence.token_ids[end:]) != work.draft[:drafted]:
             return False
-        self._scheduler.mark_computed(sequence, end + drafted)
+        self._scheduler.cache.mark_computed(sequence, end + drafted)
         return True
 
     def drop_drafts(self, schedule: Schedule[Continuation]) -> None:
         for work in schedule.work:
             if work.draft:
-                self._scheduler.drop_draft(work.sequence)
+                self._scheduler.cache.drop_draft(work.sequence)

@@ -42,5 +42,5 @@ def control_compiler(config: EngineConfig, tokenizer: Tokenizer) -> ControlCompi
 def load_runner(config: EngineConfig) -> Runner:
     backend = create_backend(config.backend)
     network = config.model.load(backend, config.args)
-    executor = backend.executor(network, config.model.size.cache, config.num_blocks)
+    executor = backend.executor(network, config.paging, config.num_blocks)
     return Runner(executor, backend.sampler, config.vocab_size, config.num_blocks)

@@ -8,9 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from oddsmith.backends.interface import BLOCK_SIZE
 from oddsmith.base import checks as check
-from oddsmith.base.arithmetic import ceil_div
 from oddsmith.base.options import freeze
 from oddsmith.decoding.compiler import ControlCompiler, masks_in
 from oddsmith.decoding.continuation import Continuation, Controls
@@ -169,8 +167,9 @@ class Frontend:
                 "Raise the engine's max_beam_width.",
                 name,
             )
-        # At best, the beams share all but their last blocks.
-        needed = ceil_div(len(request.prompt_ids) + request.max_tokens - 1, BLOCK_SIZE) + width - 1
+        # At best, the beams share all but their last blocks and their states.
+        footprint, length = self._config.footprint, len(request.prompt_ids) + request.max_tokens - 1
+        needed = footprint.pages_for(length) + (width - 1) * footprint.pages_for(1)
         if needed > self._config.num_blocks:
             raise InvalidRequestError(
                 f"A beam search of width {width} needs at least {needed} cache blocks, and there are "

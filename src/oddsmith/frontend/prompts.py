@@ -8,6 +8,7 @@ from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.text.length import far_exceeds
+from oddsmith.text.messages import refuse_media
 from oddsmith.text.tokenizer import Tokenizer
 
 
@@ -97,6 +98,8 @@ def _as_fields(prompt: object) -> JsonObject:
     else:
         given = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     fields = without_nulls(given)
+    if "multi_modal_data" in fields:
+        refuse_media("prompt", "multi_modal_data")
     if fields.keys() - TokensPrompt.__annotations__ or not fields.keys() & {"prompt", "prompt_token_ids"}:
         check.refuse("prompt", fields, "text, token ids, or a dict of prompt or prompt_token_ids, and cache_salt")
     return fields

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from oddsmith.backends.interface import CacheLayout
+from oddsmith.backends.paging import CacheLayout
 from oddsmith.models.layers.layer import Layer
 from oddsmith.models.layers.parts import NormKind
+from oddsmith.models.layers.per_layer import PerLayerEmbedding
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,16 @@ class Architecture:
     tied: bool
     """The embedding is also the output layer."""
     embedding_scale: float | None = None
+    branch_scale: float | None = None
+    """On all that a mixer or a feed-forward adds to the residual."""
+    logit_scale: float | None = None
     logit_cap: float | None = None
 
     prefixes: tuple[str, ...]
     """Dropped from the checkpoint's names, one after another, where they have them."""
     embedding: str
     position_embedding: str | None = None
+    per_layer_embedding: PerLayerEmbedding | None = None
     layers: list[Layer]
     final_norm: str
     output: str = "lm_head"
@@ -43,5 +48,7 @@ class Architecture:
     def size(self) -> ModelSize:
         tables = 1 if self.tied else 2
         weights = sum(layer.weights for layer in self.layers) + tables * self.vocab_size * self.hidden_size
+        if own := self.per_layer_embedding:
+            weights += own.table.weights + own.projection.weights
         cache = CacheLayout(tuple(layer.mixer.cache for layer in self.layers), self.hidden_size)
         return ModelSize(self.vocab_size, self.context_length, cache, weights)

@@ -75,6 +75,11 @@ class ModelConfig:
             if self.get(key, value) != value:
                 self.refuse(key, "models without it" if value is None else shown(value))
 
+    def require_class(self, *names: str) -> None:
+        """Any other has another head on the model."""
+        if self.get("architectures", [names[0]]) not in [[name] for name in names]:
+            self.refuse("architectures", shown([names[0]]))
+
     def activation(self, key: str, default: str) -> Activation:
         return _ACTIVATIONS.get(str(self.get(key, default))) or self.refuse(key, ", ".join(_ACTIVATIONS))
 

@@ -10,18 +10,26 @@ from oddsmith.models.layers.parts import Loader, Projection
 class Decoder:
     def __init__(self, backend: Backend, model: Architecture, tensors: TensorSource) -> None:
         self._backend, self._embedding_scale = backend, model.embedding_scale
-        loader, width = Loader(backend, tensors, model.norms), model.hidden_size
+        loader, width = Loader(backend, tensors, model.norms, model.branch_scale), model.hidden_size
         # The largest tensors go first, while there is most room for a second copy of one.
         self._embedding, output = _load_vocabulary(backend, model, tensors)
         self._positions = None
         if name := model.position_embedding:
             self._positions = loader.linear(Projection({name: model.context_length}, width), exact=True)
-        self._layers = [layer.load(loader, number, width) for number, layer in enumerate(model.layers)]
+        self._per_layer, widths = None, [width]
+        if own := model.per_layer_embedding:
+            self._per_layer, widths = own.load(loader), [width, own.width]
+        self._layers = [
+            backend.compile(layer.load(loader, number, width), *widths) for number, layer in enumerate(model.layers)
+        ]
         final_norm = loader.norm(model.final_norm, width)
         tensors.require_all_taken(model.unused)
 
         def head(x: Tensor, step: None) -> Tensor:
-            return backend.soft_cap(output(x), model.logit_cap) if model.logit_cap else output(x)
+            logits = output(x)
+            if model.logit_scale:
+                logits *= model.logit_scale
+            return backend.soft_cap(logits, model.logit_cap) if model.logit_cap else logits
 
         self._final_norm = backend.compile(lambda x, step: final_norm(x), width)
         self._head = backend.compile(head, width)
@@ -32,8 +40,9 @@ class Decoder:
             x *= self._embedding_scale
         if self._positions is not None:
             x += self._backend.embed(self._positions, step.positions)
+        inputs = [self._per_layer(x, step)] if self._per_layer else []
         for layer in self._layers:
-            x = layer(x, step)
+            x = layer(x, step, *inputs)
         return self._final_norm(x, step)
 
     def logits(self, hidden_states: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Reads a GGUF file's keys as the config.json that they were converted from."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -39,7 +39,9 @@ class GgufKeys:
         self._model, self._settings, self._prefix = model, settings, f"{architecture}."
         self._config = ModelConfig(settings, origin=str(model.header.file))
         self._read = {self._prefix + key for key in _DESCRIPTIVE_KEYS}
-        self.tensors_read: list[str] = []
+        self._prediction_layers = 0
+        self.spare_tensors: list[str] = []
+        """Patterns for those that the decoder need not take."""
 
     def _reading(self, key: str) -> str:
         self._read.add(self._prefix + key)
@@ -48,8 +50,15 @@ class GgufKeys:
     def get(self, key: str, default: object = None) -> object:
         return self._config.get(self._reading(key), default)
 
-    def size(self, key: str, default: int | None = None, **bounds: int) -> int:
-        return self._config.size(self._reading(key), default, **bounds)
+    def size(self, key: str, default: int | None = None, layers: Sequence[int] | None = None, **bounds: int) -> int:
+        """The key may have one for each layer. They must then agree: all of them, or those of `layers`."""
+        name = self._reading(key)
+        if not isinstance(self.get(key), list) or key == "block_count":
+            return self._config.size(name, default, **bounds)
+        sizes = {size for index, size in enumerate(self.per_layer(key)) if layers is None or index in layers}
+        if len(sizes) != 1:
+            self._config.refuse(name, "one size for layers of one type")
+        return self._config.only({name: sizes.pop()}).size(name, default, **bounds)
 
     def number(self, key: str, default: float | None = None) -> float:
         return self._config.number(self._reading(key), default)
@@ -58,8 +67,18 @@ class GgufKeys:
         """In GGUF, 0 stands for none."""
         return self.number(key, default) if self.get(key, default) else None
 
-    def per_layer(self, key: str) -> list[bool]:
-        return self._config.listed(self._reading(key), self.layers, int)
+    def per_layer(self, key: str) -> list[int]:
+        return self._config.listed(self._reading(key), self.layers + self._prediction_layers, int)[: self.layers]
+
+    def ignore(self, *keys: str) -> None:
+        """For keys that make no difference to a text model's results."""
+        self._read.update(self._prefix + key for key in keys)
+
+    def skip_prediction_layers(self) -> None:
+        """The last blocks may be heads that predict further tokens."""
+        blocks = self.layers
+        self._prediction_layers = self.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.spare_tensors += [f"blk.{index}.*" for index in range(self.layers, blocks)]
 
     def require(self, key: str, value: object) -> None:
         self._config.require(**{self._reading(key): value})
@@ -69,7 +88,7 @@ class GgufKeys:
 
     @property
     def layers(self) -> int:
-        return self.size("block_count", most=_MAX_LAYERS)
+        return self.size("block_count", most=_MAX_LAYERS) - self._prediction_layers
 
     def common(self) -> JsonObject:
         """What every family's config has."""
@@ -80,6 +99,9 @@ class GgufKeys:
             "vocab_size": self.size("vocab_size", embedding.shape[0]),
             "tie_word_embeddings": not self.has_tensor("output.weight"),
         }
+
+    def experts(self) -> JsonObject:
+        return {"num_experts": self.size("expert_count"), "num_experts_per_tok": self.size("expert_used_count")}
 
     def windows(self, default: int = 0) -> JsonObject:
         """The window, and the layers that have it if the file names them."""
@@ -124,6 +146,9 @@ class GgufKeys:
             "beta_fast": self.number_if_set("rope.scaling.yarn_beta_fast"),
             "beta_slow": self.number_if_set("rope.scaling.yarn_beta_slow"),
             "truncate": self._config.flag(self._reading("rope.scaling.yarn_truncate"), True),
+            "attention_factor": self.number_if_set("rope.scaling.yarn_attn_factor"),
+            "mscale": 1,
+            "mscale_all_dim": self.number_if_set("rope.scaling.yarn_log_multiplier"),
         }
         return without_nulls(yarn)
 
@@ -149,7 +174,7 @@ class GgufKeys:
         if tensor and len(tensor.shape) == 1 and tensor.values <= _MAX_HEAD_DIM:
             divisors = read_tensor(tensor).widened()
             if np.all(np.isfinite(divisors) & (divisors > 0)):
-                self.tensors_read.append(name)
+                self.spare_tensors.append(name)
                 return list(divisors.tolist())
         raise ModelLoadError(f"{self._model.header.file} must have a positive number for each frequency in {name}.")
 
@@ -173,3 +198,5 @@ class GgufFamily:
     """It also supplies what llama.cpp knows of the architecture, and so does not store."""
     interleaved: bool = False
     """Conversion reordered the rows of queries and keys."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """The tensors that go by another name than in other families."""

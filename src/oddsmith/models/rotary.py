@@ -4,7 +4,7 @@ Each is rounded to float32 at the steps where Transformers rounds it, since posi
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -85,18 +85,42 @@ def _longrope(settings: ModelConfig, base: _Unscaled) -> Rotary:
     return _rotary(1 / (np.array(factors, np.float32) * base.periods), scale, length)
 
 
+def _proportional(settings: ModelConfig, base: _Unscaled) -> Rotary:
+    """The frequencies are those of the whole head, but only the fastest turn."""
+    pairs = len(base.periods)
+    turns = np.arange(pairs) < int(settings.number("partial_rotary_factor", 1) * 2 * pairs // 2)
+    return _rotary(1 / base.periods * turns / settings.number("factor", 1), 1.0, base.context_length)
+
+
 _KINDS: dict[str, Callable[[ModelConfig, _Unscaled], Rotary]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
 
 
 def scaling_key(config: ModelConfig) -> str:
     """Transformers 4 writes rope_scaling and rope_theta; 5 puts both in rope_parameters."""
     return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def for_layer_types(
+    config: ModelConfig, full: Mapping[str, object], sliding: Mapping[str, object]
+) -> tuple[ModelConfig, ModelConfig]:
+    """A config for the full layers and one for the sliding ones, each with its rotary settings over these defaults.
+
+    Transformers 5 has settings for each type of layer. In 4, rope_scaling is for the full ones alone.
+    """
+    by_type = config.section("rope_parameters")
+    if by_type.keys() - {"full_attention", "sliding_attention"}:
+        config.refuse("rope_parameters", "settings under full_attention and sliding_attention")
+    full = {**full, **config.only(by_type).section("full_attention"), **config.section("rope_scaling")}
+    sliding = {**sliding, **config.only(by_type).section("sliding_attention")}
+    plain = config.over({"rope_scaling": None})
+    return plain.over({"rope_parameters": full}), plain.over({"rope_parameters": sliding})
 
 
 def rotary_embedding(config: ModelConfig, head_dim: int, partial: bool = False) -> Rotary:
@@ -106,8 +130,11 @@ def rotary_embedding(config: ModelConfig, head_dim: int, partial: bool = False) 
     kind = _KINDS.get(str(settings.get("rope_type", settings.get("type", "default"))))
     if kind is None or any(isinstance(value, dict) for value in config.section(key).values()):
         config.refuse(key, f"rotary scaling of the kinds {', '.join(_KINDS)}, which is fixed at load")
-    settings.require(rope_interleaved=False, **({} if partial else {"partial_rotary_factor": 1}))
-    turned, theta = int(head_dim * settings.number("partial_rotary_factor", 1)), settings.number("rope_theta", 10000)
+    settings.require(rope_interleaved=False)
+    if not (partial or kind is _proportional):
+        settings.require(partial_rotary_factor=1)
+    share = 1 if kind is _proportional else settings.number("partial_rotary_factor", 1)
+    turned, theta = int(head_dim * share), settings.number("rope_theta", 10000)
     if turned % 2 or not 0 < turned <= head_dim:
         config.refuse("head_dim", "heads with an even number of rotary dimensions")
     if theta <= 1:

@@ -85,7 +85,7 @@ def _from_gguf(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
 
     config = ModelConfig(derived | checkpoint.config, args.max_model_len, f"The config made from {file}")
     config.require(quantization_config=None, is_causal=True)
-    architecture = as_stored(families.describe(config), model.tensors, tuple(keys.tensors_read))
+    architecture = as_stored(families.describe(config), model.tensors, known[name].renamed, tuple(keys.spare_tensors))
     interleaved = interleaved_heads(architecture) if known[name].interleaved else {}
     return ModelSource(checkpoint, architecture.size, architecture, interleaved=interleaved)
 

@@ -9,7 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from oddsmith.backends.interface import BLOCK_SIZE, AttentionShape, Backend, Batch, CacheLayout, KVPages, Span
+from oddsmith.backends.interface import AttentionShape, Backend, Batch, Span
+from oddsmith.backends.paging import BLOCK_SIZE, CacheLayout, Formats, KVPages, lay_out
 from oddsmith.backends.torch.backend import TorchBackend
 from oddsmith.backends.torch.step import TorchStep
 from oddsmith.base.json_data import JsonObject
@@ -115,7 +116,8 @@ class TransformersModel:
 
     def _check_against(self, tokens: list[int], expected: Tensor, layout: CacheLayout) -> None:
         """A model that mixes tokens outside the interface would be quietly wrong, so two sequences are tried."""
-        executor, half = self._backend.executor(self, layout, 2), len(tokens) // 2
+        formats = Formats(self._backend.cache_dtype.itemsize, self._backend.dtype.itemsize, 1)
+        executor, half = self._backend.executor(self, lay_out(layout, formats, slides=False), 2), len(tokens) // 2
         other_slots, slots = list(range(len(tokens))), list(range(BLOCK_SIZE, BLOCK_SIZE + len(tokens)))
         executor.forward(Batch(tokens[:half], slots[:half], [Span(0, half, [1])]))
         spans = [Span(0, len(tokens), [0]), Span(half, half, [1])]
@@ -145,7 +147,7 @@ class TransformersModel:
         if options.get("s_aux") is not None:
             raise _cannot_run("it has attention sinks")
         queries, keys, values = (heads[0].transpose(0, 1) for heads in qkv)
-        if not keys.shape[1:] == values.shape[1:] == step.pages[layer].shape[2:]:
+        if not keys.shape[1:] == values.shape[1:] == step.cache.layers[layer].keys.shape[2:]:
             raise _cannot_run("its keys and values do not have the shape that config.json gives")
         _, query_heads, head_dim = queries.shape
         shape = AttentionShape(
@@ -156,7 +158,9 @@ class TransformersModel:
             window=self._window(layer, options.get("sliding_window")),
             soft_cap=options.get("softcap"),
         )
-        return self._attention(shape, layer).on_rotated(queries, keys, values, step)[None]
+        attention = self._attention(shape, layer)
+        attention.store(keys, values, step)
+        return attention.attend(queries, step)[None]
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         self._body_output = type(self._body_output)(last_hidden_state=hidden_states[None])

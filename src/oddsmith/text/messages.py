@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject, without_nulls
+from oddsmith.errors import InvalidRequestError
+
+_MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
 
 
 class Chat(NamedTuple):
@@ -51,9 +54,23 @@ def message_text(message: Mapping[str, object]) -> str:
 def _text_of(part: object) -> str:
     if isinstance(part, Mapping) and part.get("type") in ("text", "refusal"):
         part = part.get(part["type"])
+    elif isinstance(part, Mapping) and (medium := _medium_of(part)):
+        refuse_media("messages", medium)
     elif not isinstance(part, str):
         check.refuse("messages", part, 'text, or parts of type "text" or "refusal"')
     return check.text("messages", part)
+
+
+def refuse_media(param: str, what: str) -> NoReturn:
+    raise InvalidRequestError(
+        f"There is {what} in {param}, but Oddsmith takes only text: a multimodal model runs as its text model.", param
+    )
+
+
+def _medium_of(part: Mapping[str, object]) -> str | None:
+    """Clients have many names for each, such as image_url and input_image."""
+    words = str(part.get("type") or next(iter(part), "")).split("_")
+    return next((_MEDIA[word] for word in words if word in _MEDIA), None)
 
 
 def _tool_call(call: object) -> JsonObject:

@@ -8,18 +8,23 @@ from oddsmith.backends.interface import (
     Activation,
     Attention,
     AttentionShape,
-    CacheLayout,
+    Convolution,
+    ConvolutionShape,
+    DeltaRule,
+    DeltaShape,
     Experts,
     LayerFunction,
     Linear,
     Network,
     Norm,
+    Routing,
     Tensor,
 )
 from oddsmith.backends.native.executor import NativeExecutor, NativeStep
 from oddsmith.backends.native.kernels import Kernels
 from oddsmith.backends.native.packer import Packer
 from oddsmith.backends.native.sampler import NativeSampler
+from oddsmith.backends.paging import Paging
 from oddsmith.backends.weights import Weight
 from oddsmith.base.arrays import Floats
 
@@ -53,25 +58,36 @@ class NativeBackend:
     def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Norm:
         return cast(Norm, self._module.Norm(weight, bias, epsilon, centered))
 
-    def attention(self, shape: AttentionShape, layer: int) -> Attention:
+    def attention(self, shape: AttentionShape, layer: int, sinks: Floats | None = None) -> Attention:
         if shape not in self._shapes:
-            with_zeros = dataclasses.replace(shape, window=shape.window or 0, soft_cap=shape.soft_cap or 0)
-            self._shapes[shape] = self._module.AttentionShape(*vars(with_zeros).values())
-        return cast(Attention, self._module.Attention(self._shapes[shape], list(self._shapes).index(shape), layer))
+            neutral = dataclasses.replace(
+                shape, window=shape.window or 0, soft_cap=shape.soft_cap or 0, query_growth=shape.query_growth or (0, 1)
+            )
+            self._shapes[shape] = self._module.AttentionShape(*vars(neutral).values())
+        plan = list(self._shapes).index(shape)
+        return cast(Attention, self._module.Attention(self._shapes[shape], plan, layer, sinks))
 
-    def experts(
-        self, router: Linear, experts: Sequence[tuple[Linear, Linear]], chosen: int, normalized: bool
-    ) -> Experts:
-        return cast(Experts, self._module.Experts(router, experts, chosen, normalized))
+    def convolution(self, shape: ConvolutionShape, layer: int, weight: Floats, bias: Floats | None) -> Convolution:
+        activation = self._module.Activation[shape.activation]
+        return cast(Convolution, self._module.Convolution(layer, weight, bias, activation))
+
+    def delta_rule(self, shape: DeltaShape, layer: int, rates: Floats, biases: Floats) -> DeltaRule:
+        return cast(DeltaRule, self._module.DeltaRule(*vars(shape).values(), layer, rates, biases))
+
+    def experts(self, experts: Sequence[tuple[Linear, Linear]], routing: Routing) -> Experts:
+        return cast(Experts, self._module.Experts(experts, **vars(routing)))
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return self._module.columns(x, first, count)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return self._module.soft_cap(x, cap)
 
-    def compile(self, function: LayerFunction, width: int) -> LayerFunction:
-        program, pool = self._module.Program(lambda x: function(x, None), [width]), self._pool
+    def compile(self, function: LayerFunction, *widths: int) -> LayerFunction:
+        program, pool = self._module.Program(lambda x, *others: function(x, None, *others), widths), self._pool
 
-        def run(x: Floats, step: NativeStep | None) -> Floats:
-            result: Floats | None = program.run(pool, [x], step and step.native)
+        def run(x: Floats, step: NativeStep | None, *others: Floats) -> Floats:
+            result: Floats | None = program.run(pool, [x, *others], step and step.native)
             return x if result is None else result
 
         return run
@@ -79,5 +95,5 @@ class NativeBackend:
     def embed(self, table: Linear, ids: Sequence[int]) -> Tensor:
         return self._pool.embed(table, ids)
 
-    def executor(self, network: Network, layout: CacheLayout, blocks: int) -> NativeExecutor:
-        return NativeExecutor(self._kernels, network, list(self._shapes.values()), layout, blocks, self._cache_dtype)
+    def executor(self, network: Network, paging: Paging, pages: int) -> NativeExecutor:
+        return NativeExecutor(self._kernels, network, list(self._shapes.values()), paging, pages, self._cache_dtype)

@@ -7,10 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oddsmith.backends.interface import Activation, AttentionShape, CacheLayout, LayerFunction, Linear, Network
+from oddsmith.backends.interface import (
+    Activation,
+    AttentionShape,
+    ConvolutionShape,
+    DeltaShape,
+    LayerFunction,
+    Linear,
+    Network,
+    Routing,
+)
+from oddsmith.backends.paging import Paging
 from oddsmith.backends.torch.attention import PagedAttention
+from oddsmith.backends.torch.cache import TorchCache
 from oddsmith.backends.torch.executor import TorchExecutor
 from oddsmith.backends.torch.ops import TorchExperts, TorchLinear, TorchNorm
+from oddsmith.backends.torch.recurrent import TorchConvolution, TorchDeltaRule
 from oddsmith.backends.torch.sampler import TorchSampler
 from oddsmith.backends.weights import FloatWeight, Weight, as_floats
 from oddsmith.base.arrays import Floats
@@ -58,25 +70,33 @@ class TorchBackend:
     def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> TorchNorm:
         return self.norm_type(torch.tensor(weight, device=self.device), self._vector(bias), epsilon, centered)
 
-    def attention(self, shape: AttentionShape, layer: int) -> PagedAttention:
-        return self.attention_type(shape, layer, self.device)
+    def attention(self, shape: AttentionShape, layer: int, sinks: Floats | None = None) -> PagedAttention:
+        return self.attention_type(shape, layer, self._vector(sinks), self.device)
 
-    def experts(
-        self, router: Linear, experts: Sequence[tuple[Linear, Linear]], chosen: int, normalized: bool
-    ) -> TorchExperts:
+    def convolution(self, shape: ConvolutionShape, layer: int, weight: Floats, bias: Floats | None) -> TorchConvolution:
         self.captures_graphs = False
-        return TorchExperts(router, experts, chosen, normalized)
+        return TorchConvolution(shape, layer, torch.tensor(weight, device=self.device), self._vector(bias))
+
+    def delta_rule(self, shape: DeltaShape, layer: int, rates: Floats, biases: Floats) -> TorchDeltaRule:
+        self.captures_graphs = False
+        return TorchDeltaRule(shape, layer, *(torch.tensor(each, device=self.device) for each in (rates, biases)))
+
+    def experts(self, experts: Sequence[tuple[Linear, Linear]], routing: Routing) -> TorchExperts:
+        self.captures_graphs = False
+        return TorchExperts(experts, routing, self._vector(routing.bias), self._vector(routing.scales))
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return x[:, first : first + count].clone()
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return torch.tanh(x.float() / cap) * cap
 
-    def compile(self, function: LayerFunction, width: int) -> LayerFunction:
+    def compile(self, function: LayerFunction, *widths: int) -> LayerFunction:
         return function
 
     def embed(self, table: Linear, ids: Sequence[int]) -> Tensor:
         return cast(TorchLinear, table).weight[ids].to(self.dtype)
 
-    def executor(self, network: Network, layout: CacheLayout, blocks: int) -> TorchExecutor:
-        return self.executor_type(
-            network, layout, blocks, self.device, self.dtype, self.cache_dtype, self.captures_graphs
-        )
+    def executor(self, network: Network, paging: Paging, pages: int) -> TorchExecutor:
+        cache = TorchCache(paging, pages, self.device, self.dtype, self.cache_dtype)
+        return self.executor_type(network, cache, self.captures_graphs)

@@ -1,75 +1,39 @@
-"""The torch backend's cache, and the steps that run over it."""
+"""The steps that run over the torch backend's cache."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from oddsmith.backends.interface import BLOCK_SIZE, Batch, CacheLayout, Network
-from oddsmith.backends.torch.step import SpanStep, TorchStep
-from oddsmith.base.checks import in_bytes
-from oddsmith.errors import ModelLoadError, first_line
+from oddsmith.backends.interface import Batch, Network
+from oddsmith.backends.paging import BLOCK_SIZE
+from oddsmith.backends.torch.cache import TorchCache
+from oddsmith.backends.torch.step import TorchStep, packed
 
 
-def _reserve(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """No slot is read before it is written."""
-    try:
-        return torch.empty(size, dtype=dtype, device=device)
-    except RuntimeError as error:
-        raise ModelLoadError(
-            f"Could not reserve {in_bytes(math.prod(size) * dtype.itemsize)} on {device} "
-            f"({first_line(error, 80)}). Lower kv_cache_memory_bytes or gpu_memory_utilization."
-        ) from error
-
-
-@dataclass
 class TorchExecutor:
-    network: Network
-    layout: CacheLayout
-    blocks: int
-    device: torch.device
-    dtype: torch.dtype
-    cache_dtype: torch.dtype
-    captures_graphs: bool
-
     logits_bytes = 12 << 20
 
-    def __post_init__(self) -> None:
-        self.spare_slot = self.blocks * BLOCK_SIZE
-        """It lies in a block of its own, for rows that only pad a batch."""
-        blocks, slots, layers = self.blocks + 1, self.spare_slot + BLOCK_SIZE, self.layout.layers
-        # Layers of one shape share a tensor, so that a block is copied for all of them at once.
-        stores = {
-            pages: _reserve((count, 2, slots, *pages), self.cache_dtype, self.device)
-            for pages, count in Counter(layers).items()
-        }
-        unused = {pages: iter(store) for pages, store in stores.items()}
-        self.pages = [next(unused[pages]) for pages in layers]
-        self._hidden = _reserve((slots, self.layout.hidden_size), self.dtype, self.device)
-        self._by_block = [store.view(-1, blocks, BLOCK_SIZE * math.prod(pages)) for pages, store in stores.items()]
-        self._by_block.append(self._hidden.view(1, blocks, -1))
+    def __init__(self, network: Network, cache: TorchCache, captures_graphs: bool) -> None:
+        self.network, self.cache, self.captures_graphs = network, cache, captures_graphs
+        self.device = cache.memory.device
 
-    def prepare(self, blocks: int, copies: Sequence[tuple[int, int]]) -> None:
-        origins: dict[int, int] = {}
-        for source, target in copies:  # A source may be the target of an earlier copy.
-            origins[target] = origins.get(source, source)
-        if origins:
-            targets, sources = torch.tensor([list(origins), list(origins.values())], device=self.device)
-            for store in self._by_block:
-                store[:, targets] = store[:, sources]
+    def prepare(self, pages: int, copies: Sequence[tuple[int, int]]) -> None:
+        self.cache.copy(copies)
 
     def step(self, batch: Batch) -> TorchStep:
-        return SpanStep(batch, self.pages)
+        rows = len(batch.token_ids)
+        return TorchStep(
+            torch.from_numpy(packed(batch, rows, self.cache)).to(self.device), rows, self.cache, batch.spans
+        )
 
     def forward(self, batch: Batch) -> None:
         self.run(self.step(batch))
 
     def run(self, step: TorchStep) -> None:
-        self._hidden[step.slots] = self.network.hidden_states(step)
+        self.cache.hidden[step.slots // BLOCK_SIZE, step.slots % BLOCK_SIZE] = self.network.hidden_states(step)
 
     def logits(self, slots: Sequence[int]) -> Sequence[Tensor]:
-        logits: Tensor = self.network.logits(self._hidden[torch.tensor(slots, device=self.device)])
+        pages, places = torch.tensor([divmod(slot, BLOCK_SIZE) for slot in slots], device=self.device).T
+        logits: Tensor = self.network.logits(self.cache.hidden[pages, places])
         return logits.float().unbind()

@@ -8,14 +8,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oddsmith.backends.interface import Activation, Linear
+from oddsmith.backends.interface import Activation, Linear, Routing
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+_CLAMP = 7.0
+_SIGMOID_EPSILON = 1e-6
+
+
+def _clamped_gate(x: Tensor) -> Tensor:
+    x = x.clamp(max=_CLAMP)
+    return x * torch.sigmoid(1.702 * x)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": functional.relu,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "clamped_swiglu": _clamped_gate,
 }
 
 
@@ -27,14 +38,19 @@ class TorchLinear:
     gated: bool
 
     def __call__(self, x: Tensor) -> Tensor:
-        y, activate = functional.linear(x, self.weight, self.bias), _ACTIVATIONS[self.activation]
+        y, activate = functional.linear(x, self.weight, self.bias), ACTIVATIONS[self.activation]
         if not self.gated:
             return activate(y)
         gates, values = y.chunk(2, dim=1)
+        if self.activation == "clamped_swiglu":
+            values = values.clamp(-_CLAMP, _CLAMP) + 1
         return activate(gates) * values
 
     def add_to(self, total: Tensor, x: Tensor) -> Tensor:
         return total.add_(self(x))
+
+    def multiply_into(self, product: Tensor, x: Tensor) -> Tensor:
+        return product.mul_(self(x))
 
 
 @dataclass
@@ -51,27 +67,42 @@ class TorchNorm:
         return functional.rms_norm(x.float(), shape, self.weight, self.epsilon).to(x.dtype)
 
     def on_heads(self, x: Tensor, first: int, count: int) -> Tensor:
-        heads = x.view(len(x), -1, len(self.weight))[:, first : first + count]
+        width = len(self.weight)
+        heads = x[:, first * width : (first + count) * width].view(len(x), count, width)
         heads.copy_(self(heads))
         return x
 
 
 @dataclass
 class TorchExperts:
-    router: Linear
     experts: Sequence[tuple[Linear, Linear]]
-    chosen: int
-    normalized: bool
+    routing: Routing
+    bias: Tensor | None
+    scales: Tensor | None
 
-    def add_to(self, total: Tensor, x: Tensor) -> Tensor:
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's experts, and their weights."""
+        routing = self.routing
+        weights = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        scores = weights if routing.sigmoid else logits
+        if self.bias is not None:
+            scores = scores + self.bias
+        chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : routing.chosen]
+        shares = weights.gather(1, chosen)
+        if routing.normalized:
+            shares /= shares.sum(1, keepdim=True) + (_SIGMOID_EPSILON if routing.sigmoid else 0)
+        return chosen, shares if self.scales is None else shares * self.scales[chosen]
+
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        return self.add_to(torch.zeros_like(x), x, logits)
+
+    def add_to(self, total: Tensor, x: Tensor, logits: Tensor) -> Tensor:
         """Experts go in order of their numbers, so each token's sum is the same in any batch."""
-        logits = self.router(x).float()
-        best, order = logits.sort(dim=1, descending=True, stable=True)
-        shares = (best[:, : self.chosen] if self.normalized else best).softmax(1)[:, : self.chosen]
-        numbers, places = order[:, : self.chosen].flatten().sort(stable=True)
+        chosen, shares = self._route(logits.float())
+        numbers, places = chosen.flatten().sort(stable=True)
         counts = torch.bincount(numbers, minlength=len(self.experts)).tolist()
         for (inner, out), own in zip(self.experts, torch.split(places, counts), strict=True):
             if len(own):
-                rows = own // self.chosen
+                rows = own // self.routing.chosen
                 total[rows] += out(inner(x[rows])) * shares.flatten()[own, None].to(x.dtype)
         return total

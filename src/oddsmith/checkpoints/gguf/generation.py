@@ -20,7 +20,11 @@ _STOP_TEXTS = (
     "<|eom_id|>",
     "<|eot|>",
     "<|end|>",
+    "<|return|>",
+    "<|call|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<end_of_utterance>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
     "<|fim_pad|>",
@@ -66,11 +70,15 @@ def token_id(settings: JsonObject, role: str) -> int | None:
 def other_stop_ids(settings: JsonObject, tokenizer: Tokenizer) -> list[int | None]:
     """Those beside EOS. None stands for each that the model does not have."""
     special = tokenizer.added_ids(special=True)
-    return [
+    stops = [
         *(token_id(settings, role) for role in _STOP_ROLES),
         *tokenizer.convert_tokens_to_ids(_STOP_TEXTS),
         *map(special.get, _STOP_TEXTS_IF_SPECIAL),
     ]
+    # In gpt-oss's format, <|end|> closes one message of a reply, such as its reasoning, and the reply goes on.
+    if "<|return|>" in special and "<|call|>" in special:
+        return [stop for stop in stops if stop != special.get("<|end|>")]
+    return stops
 
 
 def generation_config(settings: JsonObject) -> JsonObject:

@@ -3,20 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
 
-from oddsmith.backends.weights import STORAGE_TYPES, BlockWeight, FloatWeight, Weight
+from oddsmith.backends.weights import STORAGE_TYPES, BlockWeight, FloatWeight, Weight, rows_of
 from oddsmith.base.checks import shown
 from oddsmith.checkpoints.gguf.header import StoredTensor
 from oddsmith.checkpoints.gguf.model import GgufModel
 from oddsmith.checkpoints.gguf.tensor_types import FLOAT_FORMATS
 from oddsmith.errors import ModelLoadError
 
-_EXPERT = re.compile(r"(?P<stack>.*_exps)\.(?P<number>\d+)\.weight")
+_EXPERT = re.compile(r"(?P<stack>.*_exps)\.(?P<number>\d+)\.(?P<part>weight|bias)")
 
 
 class InterleavedHeads(NamedTuple):
@@ -45,14 +44,16 @@ class GgufTensors:
         self._taken = Counter[str]()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return _EXPERT.sub(r"\g<stack>.\g<part>", name) in self._tensors
 
     def take(self, name: str, *shape: int) -> Weight:
         expert = _EXPERT.fullmatch(name)
-        tensor = self._expert(f"{expert['stack']}.weight", int(expert["number"])) if expert else self._whole(name)
-        if tensor.shape != shape:
+        tensor = (
+            self._expert(f"{expert['stack']}.{expert['part']}", int(expert["number"])) if expert else self._whole(name)
+        )
+        if _squeezed(tensor.shape) != _squeezed(shape):
             raise self._mismatch(f"{name} has the shape {list(tensor.shape)}, where they call for {list(shape)}")
-        weight, heads = read_tensor(tensor), self._interleaved.get(name.rpartition(".")[0])
+        weight, heads = read_tensor(tensor._replace(shape=shape)), self._interleaved.get(name.rpartition(".")[0])
         return _in_halves(weight, heads) if heads else weight
 
     def take_transposed(self, name: str, outputs: int, inputs: int) -> Weight:
@@ -67,7 +68,7 @@ class GgufTensors:
                     f"{self._file} holds the tensor {shown(name)}, which Oddsmith does not implement for its "
                     "architecture and sizes. Choose a model from docs/gguf.md."
                 )
-            if taken and len(tensor.shape) == 3 and taken != tensor.shape[0]:
+            if taken and name.endswith(("_exps.weight", "_exps.bias")) and taken != tensor.shape[0]:
                 raise self._mismatch(f"{name} has {tensor.shape[0]} experts, where they call for {taken}")
 
     def _whole(self, name: str) -> StoredTensor:
@@ -78,7 +79,7 @@ class GgufTensors:
 
     def _expert(self, name: str, number: int) -> StoredTensor:
         stack = self._whole(name)
-        if len(stack.shape) != 3 or number >= stack.shape[0]:
+        if len(stack.shape) < 2 or number >= stack.shape[0]:
             raise self._mismatch(f"{name} has the shape {list(stack.shape)}, with no room for expert {number}")
         expert = stack._replace(shape=stack.shape[1:])
         return expert._replace(offset=stack.offset + number * expert.size)
@@ -87,9 +88,14 @@ class GgufTensors:
         return ModelLoadError(f"The tensors of {self._file} do not fit its settings: {evidence}. Download it again.")
 
 
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Conversion drops axes of length 1."""
+    return [length for length in shape if length != 1]
+
+
 def _in_halves(weight: FloatWeight | BlockWeight, heads: InterleavedHeads) -> Weight:
-    """The backends rotate a head's first half with its second. Blocks run along rows, so moving rows loses nothing."""
+    """The backends rotate a head's first half with its second."""
     order = np.arange(len(weight.data))
     paired = order[: heads.number * heads.size].reshape(heads.number, heads.size // 2, 2)
     order[: paired.size] = paired.transpose(0, 2, 1).flatten()
-    return replace(weight, data=weight.data[order])  # type: ignore[arg-type]
+    return rows_of(weight, order)

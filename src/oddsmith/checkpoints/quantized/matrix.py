@@ -14,9 +14,6 @@ def packed_names(name: str) -> list[str]:
 
 
 def _name_of(part: str, name: str) -> str:
-    """Stacked experts have a name of their own in place of "weight"."""
-    if part.startswith("weight"):
-        return name + part.removeprefix("weight")
     return name.removesuffix("weight") + part
 
 
@@ -28,15 +25,8 @@ class StoredMatrix:
     name: str
     outputs: int
     inputs: int
-    experts: int | None = None
-    """How many matrices share each tensor, if it has an axis for them."""
-    expert: int = 0
     sources: set[str] = field(default_factory=set, init=False)
     """The tensors that have been found as they should be."""
-
-    @property
-    def is_last_in_its_tensors(self) -> bool:
-        return self.experts is None or self.expert == self.experts - 1
 
     def dtype(self, part: str) -> str | None:
         """None if there is no such part."""
@@ -51,11 +41,7 @@ class StoredMatrix:
         stored = self.tensors[name]
         if stored.dtype not in dtypes:
             refuse_damaged(stored, f"is stored as {stored.dtype}, where config.json calls for {' or '.join(dtypes)}")
-        if self.experts is None:
-            stored.require_shape(*shapes)
-        else:
-            stored.require_shape(*[(self.experts, *shape) for shape in shapes])
-            stored = stored.slice(self.expert)
+        stored.require_shape(*shapes)
         self.sources.add(name)
         return stored
 

@@ -1,6 +1,6 @@
 """Llama, and the layout that most later families start from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,13 @@ from oddsmith.models.architecture import Architecture
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.gguf_config import GgufFamily, GgufKeys
 from oddsmith.models.layers.attention import SelfAttention
-from oddsmith.models.layers.feed_forward import Mlp
+from oddsmith.models.layers.feed_forward import MixtureOfExperts, Mlp
 from oddsmith.models.layers.layer import Layer
 from oddsmith.models.layers.parts import NormKind, Projection
 from oddsmith.models.rotary import rotary_embedding
+
+# Describing each takes time and memory, before any tensor shows whether it exists. The largest Qwen3.5 has 30,720.
+_MAX_EXPERTS = 1 << 16
 
 
 def describe(config: ModelConfig) -> Architecture:
@@ -25,11 +28,31 @@ def describe(config: ModelConfig) -> Architecture:
 
 def gated_mlp(at: str, hidden: int, inner: int, activation: Activation, bias: bool = False) -> Mlp:
     return Mlp(
-        inner=Projection({f"{at}.gate_proj": inner, f"{at}.up_proj": inner}, hidden, bias),
+        inner=Projection({f"{at}.gate_proj": inner, f"{at}.up_proj": inner}, hidden, bias, joined=f"{at}.gate_up_proj"),
         activation=activation,
         gated=True,
         out=Projection({f"{at}.down_proj": hidden}, inner, bias),
     )
+
+
+def numbered_mlp(at: str, hidden: int, inner: int, activation: Activation) -> Mlp:
+    """The same, under the names that Llama's own code gave it."""
+    return Mlp(
+        inner=Projection({f"{at}.w1": inner, f"{at}.w3": inner}, hidden),
+        activation=activation,
+        gated=True,
+        out=Projection({f"{at}.w2": hidden}, inner),
+    )
+
+
+def mixture(config: ModelConfig, at: str, expert: Callable[[str], Mlp]) -> MixtureOfExperts:
+    """`expert` describes one, from its name."""
+    count = config.size("num_local_experts" if config.get("num_experts") is None else "num_experts", most=4096)
+    if count * config.size("num_hidden_layers") > _MAX_EXPERTS:
+        config.refuse("num_hidden_layers", f"models with up to {_MAX_EXPERTS} experts in all")
+    experts = [expert(f"{at}.experts.{number}") for number in range(count)]
+    router = Projection({f"{at}.gate": count}, config.size("hidden_size"))
+    return MixtureOfExperts(router, experts, config.size("num_experts_per_tok", most=count), normalized=True)
 
 
 def layout(
@@ -96,34 +119,55 @@ def with_layers(model: Architecture, change: Callable[[int, Layer], Layer]) -> A
     return replace(model, layers=[change(index, layer) for index, layer in enumerate(model.layers)])
 
 
+def layer_types(
+    config: ModelConfig, kinds: tuple[str, str], is_first: Callable[[int], bool] | None = None
+) -> list[str]:
+    """Each layer's, which is one of two. Where the config has no list, `is_first` decides."""
+    count = config.size("num_hidden_layers", most=4096)
+    if config.get("layer_types") is None and is_first:
+        return [kinds[0] if is_first(index) else kinds[1] for index in range(count)]
+    types = config.listed("layer_types", count, str)
+    if set(types) - set(kinds):
+        config.refuse("layer_types", " and ".join(sorted(kinds)))
+    return types
+
+
 def with_windows(model: Architecture, config: ModelConfig, slides: Callable[[int], bool] | None = None) -> Architecture:
     """Gives `sliding_window` to all layers; or to those that `layer_types` names, or failing that, that `slides`."""
-    sliding = [slides is None or slides(index) for index in range(len(model.layers))]
     if slides is None:
         config.require(layer_types=None)
-    elif config.get("layer_types") is not None:
-        kinds = config.listed("layer_types", len(sliding), str)
-        if set(kinds) - {"full_attention", "sliding_attention"}:
-            config.refuse("layer_types", "full_attention and sliding_attention")
-        sliding = [kind == "sliding_attention" for kind in kinds]
-    if not any(sliding) or config.get("sliding_window") is None:
-        return model
-    window = config.size("sliding_window")
-    return with_layers(model, lambda index, layer: with_shape(layer, window=window) if sliding[index] else layer)
+    return with_sliding_layers(model, model, config, slides or (lambda index: True))
 
 
-def gguf_layout(keys: GgufKeys, model_type: str) -> JsonObject:
-    """The config that `layout` reads."""
+def with_sliding_layers(
+    full: Architecture, sliding: Architecture, config: ModelConfig, slides: Callable[[int], bool]
+) -> Architecture:
+    """The same, where those layers are to come from a description of their own."""
+    kinds = layer_types(config, ("sliding_attention", "full_attention"), slides)
+
+    def layer(index: int, plain: Layer) -> Layer:
+        if kinds[index] == "full_attention":
+            return plain
+        window = None if config.get("sliding_window") is None else config.size("sliding_window")
+        return with_shape(sliding.layers[index], window=window)
+
+    return with_layers(full, layer)
+
+
+def gguf_layout(
+    keys: GgufKeys, model_type: str, layers: Sequence[int] | None = None, inner: str = "feed_forward_length"
+) -> JsonObject:
+    """The config that `layout` reads. Where a key has a size for each layer, that of `layers` is taken."""
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", hidden // heads)
     keys.require("attention.value_length", head_dim)
     return {
         "model_type": model_type,
         "hidden_size": hidden,
-        "intermediate_size": keys.size("feed_forward_length"),
+        "intermediate_size": keys.size(inner, layers=layers),
         "num_hidden_layers": keys.layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.size("attention.head_count_kv", heads, layers),
         "head_dim": head_dim,
         "max_position_embeddings": keys.size("context_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
@@ -133,8 +177,10 @@ def gguf_layout(keys: GgufKeys, model_type: str) -> JsonObject:
 
 
 def gguf_config(keys: GgufKeys) -> JsonObject:
-    """Mistral is stored as Llama too, and only a window tells them apart."""
+    """Mistral and Mixtral are stored as Llama too. Only a window or experts tell them apart."""
     windows = keys.windows()
+    if keys.get("expert_count"):
+        return gguf_layout(keys, "mixtral") | windows | keys.experts()
     return gguf_layout(keys, "mistral" if windows["sliding_window"] else "llama") | windows
 
 

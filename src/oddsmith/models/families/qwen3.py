@@ -13,9 +13,9 @@ def describe(config: ModelConfig) -> Architecture:
     return qwen2.with_late_windows(layout(config), config)
 
 
-def layout(config: ModelConfig) -> Architecture:
+def layout(config: ModelConfig, partial_rotary: bool = False) -> Architecture:
     bias = config.flag("attention_bias", False)
-    return llama.layout(config, qkv_bias=bias, out_bias=bias, head_norms=True)
+    return llama.layout(config, qkv_bias=bias, out_bias=bias, head_norms=True, partial_rotary=partial_rotary)
 
 
 def gguf_config(keys: GgufKeys) -> JsonObject:

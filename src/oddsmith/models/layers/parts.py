@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from oddsmith.backends.interface import Activation, Backend, Linear, Norm, Tensor
+from oddsmith.backends.weights import Weight, rows_of
 from oddsmith.base.arrays import Floats
 from oddsmith.checkpoints.tensor_source import TensorSource
 
@@ -29,6 +32,8 @@ class Projection:
     bias: bool = False
     transposed: bool = False
     """Stored as [inputs, outputs]."""
+    joined: str | None = None
+    """One module that some checkpoints have in place of them all."""
 
     @property
     def outputs(self) -> int:
@@ -39,39 +44,71 @@ class Projection:
         return self.outputs * self.inputs
 
 
-class Loader:
-    def __init__(self, backend: Backend, tensors: TensorSource, norms: NormKind) -> None:
-        self.backend, self._tensors, self._norms = backend, tensors, norms
+class Matrix(NamedTuple):
+    """A projection that has been read."""
 
-    def _vector(self, name: str, size: int) -> Floats:
-        return self._tensors.take(name, size).widened()
+    parts: list[Weight]
+    bias: Floats | None
+
+    def rows(self, *wanted: npt.ArrayLike) -> "Matrix":
+        """These outputs, in this order."""
+        rows = np.concatenate([np.ravel(each) for each in wanted])
+        starts = np.cumsum([0, *(part.shape[0] for part in self.parts)])
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        runs = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(owners)) + 1)
+        parts = [rows_of(self.parts[owners[run[0]]], rows[run] - starts[owners[run]]) for run in runs]
+        return Matrix(parts, None if self.bias is None else self.bias[rows])
+
+
+@dataclass(frozen=True)
+class Loader:
+    backend: Backend
+    tensors: TensorSource
+    norms: NormKind
+    branch_scale: float | None = None
+    """On all that a mixer or a feed-forward adds to the residual."""
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self.tensors.take(name, *shape).widened()
 
     def norm(self, name: str, size: int) -> Norm:
-        kind = self._norms
-        weight = self._vector(f"{name}.weight", size) + kind.offset
-        bias = self._vector(f"{name}.bias", size) if kind.centered else None
-        return self.backend.norm(weight, bias, kind.epsilon, kind.centered)
+        weight = self.floats(f"{name}.weight", size) + self.norms.offset
+        return self.norm_with(weight, self.floats(f"{name}.bias", size) if self.norms.centered else None)
+
+    def norm_with(self, weight: Floats, bias: Floats | None = None) -> Norm:
+        return self.backend.norm(weight, bias, self.norms.epsilon, self.norms.centered)
+
+    def optional_norm(self, name: str | None, size: int) -> Callable[[Tensor], Tensor]:
+        return (lambda x: x) if name is None else self.norm(name, size)
+
+    def read(self, projection: Projection) -> Matrix:
+        modules = projection.modules
+        if projection.joined and f"{projection.joined}.weight" in self.tensors:
+            modules = {projection.joined: projection.outputs}
+        take = self.tensors.take_transposed if projection.transposed else self.tensors.take
+        parts = [take(f"{name}.weight", size, projection.inputs) for name, size in modules.items()]
+        if not projection.bias:
+            return Matrix(parts, None)
+        return Matrix(parts, np.concatenate([self.floats(f"{name}.bias", size) for name, size in modules.items()]))
 
     def linear(
-        self, projection: Projection, activation: Activation = "none", gated: bool = False, exact: bool = False
+        self, source: Projection | Matrix, activation: Activation = "none", gated: bool = False, exact: bool = False
     ) -> Linear:
-        modules = projection.modules.items()
-        take = self._tensors.take_transposed if projection.transposed else self._tensors.take
-        parts = [take(f"{name}.weight", size, projection.inputs) for name, size in modules]
-        bias = None
-        if projection.bias:
-            bias = np.concatenate([self._vector(f"{name}.bias", size) for name, size in modules])
-        return self.backend.linear(parts, bias, activation, gated, exact)
+        matrix = self.read(source) if isinstance(source, Projection) else source
+        return self.backend.linear(matrix.parts, matrix.bias, activation, gated, exact)
 
-    def output(self, projection: Projection, norm_name: str | None) -> Callable[[Tensor, Tensor], Tensor]:
-        """A block's last projection, as a function of (residual, x). Some families normalise what it adds."""
-        linear = self.linear(projection)
-        if norm_name is None:
+    def output(self, projection: Projection, norm_name: str | None = None) -> Callable[[Tensor, Tensor], Tensor]:
+        """A block's last projection, as a function of (residual, x). Some families normalise or scale what it adds."""
+        linear, scale = self.linear(projection), self.branch_scale
+        if norm_name is None and scale is None:
             return linear.add_to
-        norm = self.norm(norm_name, projection.outputs)
+        norm = self.optional_norm(norm_name, projection.outputs)
 
         def add_to(residual: Tensor, x: Tensor) -> Tensor:
-            residual += norm(linear(x))
+            branch = norm(linear(x))
+            if scale is not None:
+                branch *= scale
+            residual += branch
             return residual
 
         return add_to

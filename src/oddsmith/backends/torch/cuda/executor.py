@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oddsmith.backends.interface import Batch
-from oddsmith.backends.torch.cuda.step import COLUMNS, PackedStep, packed
 from oddsmith.backends.torch.executor import TorchExecutor
+from oddsmith.backends.torch.step import COLUMNS, TorchStep, packed
 
 # A batch is padded to the next of these sizes. Larger ones keep the GPU busy without a graph.
 GRAPH_ROWS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -24,38 +24,35 @@ class _Graph(NamedTuple):
 class CudaExecutor(TorchExecutor):
     logits_bytes = 128 << 20
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._graphs: dict[int, _Graph] = {}
+    @cached_property
+    def _graphs(self) -> dict[int, _Graph]:
+        return {}
 
     def forward(self, batch: Batch) -> None:
-        with torch.cuda.device(self.pages[0].get_device()):  # Triton launches on the current device.
+        with torch.cuda.device(self.cache.memory.get_device()):  # Triton launches on the current device.
             rows = next((size for size in GRAPH_ROWS if size >= len(batch.token_ids)), None)
-            if self.captures_graphs and rows and sum(len(span.blocks) for span in batch.spans) <= _MOST_TABLE_ENTRIES:
+            if self.captures_graphs and rows and sum(len(span.blocks) for span in batch.spans) < _MOST_TABLE_ENTRIES:
                 self._replay(batch, rows)
             else:
                 super().forward(batch)
 
-    def step(self, batch: Batch) -> PackedStep:
-        rows = len(batch.token_ids)
-        return PackedStep(torch.from_numpy(packed(batch, rows, self.spare_slot)).to(self.device), rows, self.pages)
-
     def logits(self, slots: Sequence[int]) -> Sequence[Tensor]:
-        with torch.cuda.device(self.pages[0].get_device()):
+        with torch.cuda.device(self.cache.memory.get_device()):
             return super().logits(slots)
 
     def _replay(self, batch: Batch, rows: int) -> None:
-        array = torch.from_numpy(packed(batch, rows, self.spare_slot))
+        array = torch.from_numpy(packed(batch, rows, self.cache))
         if known := self._graphs.get(rows):
             known.inputs[: len(array)].copy_(array, non_blocking=True)
             known.graph.replay()
             return
-        inputs = torch.zeros(COLUMNS * rows + _MOST_TABLE_ENTRIES, dtype=array.dtype, device=self.device)
+        size = COLUMNS * rows + _MOST_TABLE_ENTRIES * self.cache.pages_per_block
+        inputs = torch.zeros(size, dtype=array.dtype, device=self.device)
         inputs[: len(array)] = array
-        self.run(PackedStep(inputs, rows, self.pages))  # This does the step's work, and compiles the kernels.
+        self.run(TorchStep(inputs, rows, self.cache, ()))  # This does the step's work, and compiles the kernels.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, *self._capturing, capture_error_mode="thread_local"):
-            self.run(PackedStep(inputs, rows, self.pages))
+            self.run(TorchStep(inputs, rows, self.cache, ()))
         self._graphs[rows] = _Graph(inputs, graph)
 
     @cached_property

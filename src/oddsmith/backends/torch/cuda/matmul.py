@@ -31,6 +31,11 @@ def _activated(x, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh u) / 2 is the logistic function of 2u, and the first factor is 2 sqrt(2 / pi).
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.where(x > 7.0, 7.0, x)
+        x = x * tl.sigmoid(1.702 * x)
     return x
 
 
@@ -74,6 +79,8 @@ def kernel(
         sums += tl.load(bias + tl.minimum(column, OUTPUTS - 1)).to(tl.float32)[None, :]
     if GATED:
         gates, values = tl.split(tl.reshape(sums, [TILE_ROWS, TILE_OUTPUTS // 2, 2]))
+        if ACTIVATION == "clamped_swiglu":
+            values = tl.where(values > 7.0, 7.0, tl.where(values < -7.0, -7.0, values)) + 1
         result, width = _activated(gates, ACTIVATION) * values, OUTPUTS // 2
         place = tl.program_id(1) * (TILE_OUTPUTS // 2) + tl.arange(0, TILE_OUTPUTS // 2)
     else:
