@@ -1,8 +1,10 @@
 """Small random checkpoints, written by Transformers."""
 
 import functools
+import json
 from pathlib import Path
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -68,6 +70,19 @@ def _save(folder, config, dtype, **options):
     transformers.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, **options)
     save_tokenizer(folder)
+    return folder
+
+
+def add_pytorch_weights(folder, shards=1):
+    """Saves the folder's tensors again, as Transformers 4 did without `safe_serialization`."""
+    state = safetensors.torch.load_file(folder / "model.safetensors")
+    if shards == 1:
+        torch.save(state, folder / "pytorch_model.bin")
+        return folder
+    files = {name: f"pytorch_model-{i % shards + 1:05}-of-{shards:05}.bin" for i, name in enumerate(state)}
+    for file in set(files.values()):
+        torch.save({name: state[name] for name in state if files[name] == file}, folder / file)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
 
 

@@ -20,7 +20,7 @@ from oddsmith.data import EngineProcessorConfig
 
 TOKEN = "hf_s3cret"
 ADVICE = "Your request to access model org/gated is awaiting a review from the repo authors."
-COMMITS = {"main": "a" * 40, "other": "b" * 40, "gguf": "c" * 40}
+COMMITS = {"main": "a" * 40, "other": "b" * 40, "gguf": "c" * 40, "both": "d" * 40, "step1": "e" * 40}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,10 @@ def hub(tiny, tmp_path_factory):
     stored.write(quantised / "tiny-Q8_0.gguf")
     shutil.copy(tiny / "config.json", quantised)
     folders = {COMMITS["main"]: tiny, COMMITS["other"]: other, COMMITS["gguf"]: quantised}
+    for revision in ("both", "step1"):
+        copy = shutil.copytree(tiny, tmp_path_factory.mktemp(revision) / "tiny")
+        folders[COMMITS[revision]] = tiny_models.add_pytorch_weights(copy, shards=2)
+    (folders[COMMITS["step1"]] / "model.safetensors").unlink()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -119,6 +123,16 @@ for name in sys.argv[1:]:
     *loaded, absent = load(*chosen, "org/gated:Q4_K_M")
     assert loaded == chosen
     assert absent.startswith("Could not fetch tiny-Q4_K_M.gguf")
+
+
+@pytest.mark.usefixtures("on_the_hub")
+@pytest.mark.parametrize(("revision", "expected"), [("both", [".safetensors"]), ("step1", [".bin", ".bin"])])
+def test_only_one_kind_of_weights_is_fetched(tmp_path, monkeypatch, revision, expected):
+    line = ["generate", "org/gated", "The", "--choice", " cat", "--revision", revision, "--hf-token", TOKEN]
+    assert cli(*line) == "The cat\n"
+    assert [file.suffix for file in tmp_path.rglob("*") if file.suffix in (".safetensors", ".bin")] == expected
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert cli(*line) == "The cat\n"
 
 
 def test_workers_get_the_token_and_nothing_shows_it():

@@ -11,8 +11,10 @@ from oddsmith.checkpoints import hub
 from oddsmith.checkpoints.gguf.model import GgufModel, open_gguf
 from oddsmith.errors import ModelLoadError, first_line
 
-_SINGLE_FILE = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
+_SAFETENSORS = "model.safetensors"
+_SAFETENSORS_INDEX = "model.safetensors.index.json"
+_PYTORCH = "pytorch_model.bin"
+_PYTORCH_INDEX = "pytorch_model.bin.index.json"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -21,7 +23,7 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    _SHARD_INDEX,
+    _SAFETENSORS_INDEX,
 ]
 
 
@@ -52,10 +54,16 @@ class ModelFiles:
     hf_token: object = None
     gguf_shards: tuple[str, ...] = ()
     """The files within `folder` of a model in GGUF, which has no small files."""
+    weights_name: str = _SAFETENSORS
+    """The file that holds any other model's weights, or the index of its shards."""
 
     @property
     def is_gguf(self) -> bool:
         return bool(self.gguf_shards)
+
+    @property
+    def is_pytorch(self) -> bool:
+        return self.weights_name in (_PYTORCH, _PYTORCH_INDEX)
 
     def gguf(self) -> GgufModel:
         return open_gguf(self.weight_files())
@@ -85,22 +93,30 @@ class ModelFiles:
     def weight_files(self) -> list[Path]:
         if self.is_gguf:
             return [self._weight_file(name) for name in self.gguf_shards]
-        names = [_SINGLE_FILE]
-        if (self.folder / _SHARD_INDEX).exists() and not (self.folder / _SINGLE_FILE).exists():
-            shards = self.json(_SHARD_INDEX).get("weight_map")
-            if not isinstance(shards, dict) or not all(_is_file_name(name) for name in shards.values()):
-                raise ModelLoadError(f"{self.folder / _SHARD_INDEX} must map each tensor to a file beside it.")
-            names = sorted(set(shards.values()))
-        return [self._weight_file(name) for name in names]
+        file = self._weight_file(self.weights_name)
+        if file.suffix != ".json":
+            return [file]
+        shards = read_json(file).get("weight_map")
+        if not isinstance(shards, dict) or not all(_is_file_name(name) for name in shards.values()):
+            raise ModelLoadError(f"{file} must map each tensor to a file beside it.")
+        return [self._weight_file(name) for name in sorted(set(shards.values()))]
 
     def _weight_file(self, name: str) -> Path:
         if (self.folder / name).is_file():
             return self.folder / name
-        note = "" if self.is_gguf else " (only safetensors and GGUF weights are read)"
+        note = f" (only safetensors, {_PYTORCH} and GGUF weights are read)" if name == _SAFETENSORS else ""
         if self.commit is None:
             raise ModelLoadError(f"The weights file {self.folder / name} is missing{note}. Download it again.")
         repo, _, _ = hub.split_name(self.name)
         return hub.fetch_file(repo, name, self.commit, self.download_dir, self.token, note)
+
+
+def choose_weights(folder: Path, names: list[str]) -> str:
+    """The `weights_name` of a model with these files, which need not have been fetched into `folder` yet."""
+    if (folder / _SAFETENSORS).exists():
+        return _SAFETENSORS
+    by_preference = (_SAFETENSORS_INDEX, _SAFETENSORS, _PYTORCH, _PYTORCH_INDEX)
+    return next((name for name in by_preference if name in names), _SAFETENSORS)
 
 
 def _is_file_name(name: object) -> bool:

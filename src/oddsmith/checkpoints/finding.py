@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from oddsmith.checkpoints import hub
-from oddsmith.checkpoints.files import SMALL_FILES, ModelFiles
+from oddsmith.checkpoints.files import SMALL_FILES, ModelFiles, choose_weights
 from oddsmith.checkpoints.gguf.choice import choose_gguf, is_gguf, shards_of
 from oddsmith.errors import ModelLoadError
 
@@ -36,7 +36,8 @@ def find_model(
     if file:
         return replace(files, gguf_shards=shards_of(file))
     names = hub.listed_files(repo, folder.name, cache) or _names_in(folder)
-    return replace(files, gguf_shards=_gguf_shards(repo, names, tag, preferred))
+    gguf_shards = _gguf_shards(repo, names, tag, preferred)
+    return replace(files, gguf_shards=gguf_shards, weights_name=choose_weights(folder, names))
 
 
 def _find_local(name: str, preferred: str) -> ModelFiles | None:
@@ -48,7 +49,9 @@ def _find_local(name: str, preferred: str) -> ModelFiles | None:
         path = Path(os.path.expanduser(place))
     if not os.path.isdir(path):
         return None
-    return ModelFiles(name, path, gguf_shards=_gguf_shards(str(path), _names_in(path), tag, preferred))
+    names = _names_in(path)
+    gguf_shards = _gguf_shards(str(path), names, tag, preferred)
+    return ModelFiles(name, path, gguf_shards=gguf_shards, weights_name=choose_weights(path, names))
 
 
 def _refuse_if_path(name: str) -> None:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from oddsmith.backends.weights import FloatWeight, Weight
+from oddsmith.checkpoints import pytorch_file
 from oddsmith.checkpoints.quantized import Scheme
 from oddsmith.checkpoints.quantized.matrix import StoredMatrix, packed_names
 from oddsmith.checkpoints.safetensors_file import FLOAT_FORMATS, StoredTensor, lacking, tensors_in
@@ -34,7 +35,7 @@ class Tensors:
         self._took_quantized = False
         self._unread: dict[str, StoredTensor] = {}
         for file in files:
-            for stored in tensors_in(file):
+            for stored in pytorch_file.tensors_in(file) if file.suffix == ".bin" else tensors_in(file):
                 name = functools.reduce(str.removeprefix, prefixes, stored.name)
                 self._unread |= {each.name: each for each in _unstacked(stored._replace(name=name))}
 
