@@ -141,9 +141,9 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, oracle, monkeypatch)
         LLM(folder, trust_remote_code=True, hf_overrides={"mixes": True})
 
 
-def test_pickled_weights_are_never_loaded(tmp_path):
+def test_transformers_is_never_given_pickled_weights(tmp_path):
     (save_family(tmp_path, "granite") / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(ModelLoadError, match="only safetensors"):
+    with pytest.raises(ModelLoadError, match=r"needs safetensors weights.*only pytorch_model\.bin.*save_pretrained"):
         LLM(tmp_path)
 
 

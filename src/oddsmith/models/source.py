@@ -105,4 +105,9 @@ def _through_transformers(checkpoint: Checkpoint, args: EngineArgs, needed_by: s
         if has_own_code:
             remedy = "To run the code that comes with it, set trust_remote_code."
         raise ModelLoadError(f"Neither Oddsmith nor Transformers knows the model_type {shown(model_type)}. {remedy}")
+    if checkpoint.files.is_pytorch:  # Asked for safetensors, Transformers might have the Hub convert the model.
+        raise ModelLoadError(
+            f"{needed_by} needs safetensors weights, but {checkpoint.files.name} has only "
+            f"{checkpoint.files.weights_name}. Load it with Transformers, and save it with save_pretrained."
+        )
     return ModelSource(checkpoint, TransformersFiles(checkpoint.files, args).size(), None)
