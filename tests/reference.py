@@ -89,7 +89,6 @@ class Oracle:
     def __init__(self, model, **options):
         import torch
         import transformers
-
         from tiny_models import model_class
 
         kind = model_class(transformers.AutoConfig.from_pretrained(model))

@@ -88,10 +88,9 @@ def test_auto_says_what_it_took(tiny, caplog):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2}),
+        ("granitemoe", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "num_local_experts": 3}),
         ("cohere2", {"sliding_window": 20, "logit_scale": 0.5}),
-        ("gpt_neox", {"num_key_value_heads": None, "num_attention_heads": 3, "hidden_size": 48}),
-        ("mixtral", {"num_local_experts": 3, "intermediate_size": 64, "sliding_window": 20}),
+        ("starcoder2", {"sliding_window": 20}),
         ("opt", {"num_key_value_heads": None, "ffn_dim": 50, "word_embed_proj_dim": 24}),
     ],
 )
@@ -103,9 +102,9 @@ def test_other_families_fall_back_to_transformers(tmp_path, caplog, family, opti
 
 
 def test_without_the_extra_it_is_named(tmp_path, monkeypatch):
-    folder = save_family(tmp_path, "granite")
+    folder = save_family(tmp_path, "starcoder2")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ModelLoadError, match=r"'granite' has no native file.*\[torch\]"):
+    with pytest.raises(ModelLoadError, match=r"'starcoder2' has no native file.*\[torch\]"):
         LLM(folder)
 
 
@@ -142,7 +141,7 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, oracle, monkeypatch)
 
 
 def test_transformers_is_never_given_pickled_weights(tmp_path):
-    (save_family(tmp_path, "granite") / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    (save_family(tmp_path, "starcoder2") / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelLoadError, match=r"needs safetensors weights.*only pytorch_model\.bin.*save_pretrained"):
         LLM(tmp_path)
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 from helpers import assert_exact, essence, ids, run, with_blocks
 from random_requests import assert_obeyed, random_options
-from reference import ACTIVATIONS, ATTENTION_SHAPES, Oracle, plain_attention
 from recent_models import save_recent
+from reference import ACTIVATIONS, ATTENTION_SHAPES, Oracle, plain_attention
 from tiny_models import save_family, save_gpt2
 
 from oddsmith import LLM, AsyncLLM, SamplingParams

@@ -13,8 +13,8 @@ from eager import Eager
 from reference import ACTIVATIONS, ATTENTION_SHAPES, log_softmax, plain_attention
 
 from oddsmith.backends.interface import AttentionShape, Batch, Routing, Span
-from oddsmith.backends.paging import KVPages
 from oddsmith.backends.native.kernels import Kernels, supported_isas
+from oddsmith.backends.paging import KVPages
 
 
 @pytest.fixture(scope="module", params=supported_isas())

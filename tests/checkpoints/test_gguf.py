@@ -144,6 +144,14 @@ def test_the_tokenizer_and_its_templates(stored, original, file, path, tmp_path)
     assert rendered(path, tokenizer=tmp_path) == "Other Hi"
 
 
+@pytest.mark.parametrize(("others", "stops"), [(["<|a|>", "<|b|>"], (400,)), (["<|return|>", "<|call|>"], (401, 402))])
+def test_gpt_oss_goes_on_after_the_end_of_a_message(stored, path, others, stops):
+    tokens = [*stored.keys["tokenizer.ggml.tokens"], "<|end|>", *others]
+    types = [*stored.keys["tokenizer.ggml.token_type"], 3, 3, 3]
+    stored.changed({"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types}).write(path)
+    assert LLM(path, num_threads=1)._engine.config.eos_ids == (EOS, *stops)
+
+
 def test_stop_tokens(stored, path):
     tokens = [*stored.keys["tokenizer.ggml.tokens"], "<|im_end|>", "[EOS]", "<eos>"]
     types = [*stored.keys["tokenizer.ggml.token_type"], 4, 4, 3]

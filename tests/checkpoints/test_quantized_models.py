@@ -103,6 +103,6 @@ def test_only_native_families_may_be_quantised(tmp_path):
     edit_config(save_family(tmp_path, "llama"), quantization_config=Awq().config)
     with pytest.raises(ModelLoadError, match=r"model_impl.*awq checkpoints run only on native"):
         LLM(tmp_path, model_impl="transformers")
-    edit_config(tmp_path, model_type="olmo2")
-    with pytest.raises(ModelLoadError, match=r"olmo2.*awq checkpoints run only on native"):
+    edit_config(tmp_path, model_type="starcoder2")
+    with pytest.raises(ModelLoadError, match=r"starcoder2.*awq checkpoints run only on native"):
         LLM(tmp_path)
