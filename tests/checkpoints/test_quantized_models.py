@@ -1,12 +1,17 @@
 """Quantised models, against Transformers in float64 on the weights that the format's library dequantises."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
 from helpers import assert_exact, ids
-from quantizers import Awq, Compressed, Fp8, Gptq, edit_config, quantize_folder
+from quantizers import Awq, Compressed, Fp8, Gptq, edit_config, quantize_folder, save_tensors
+from recent_models import save_recent
 from reference import Oracle
+from safetensors.torch import load_file
 from tiny_models import VOCAB_SIZE, _save, save_family, save_gpt2
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from oddsmith import LLM, ModelLoadError
 
@@ -43,6 +48,51 @@ def projections(quantizer):
 def test_family(tmp_path, family, options, quantizer):
     original = save_family(tmp_path / "original", family, **SIZES, **options)
     assert_matches_its_twin(original, tmp_path, quantizer.config, projections(quantizer), ("native", "torch"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "quantizer"),
+    [
+        ("qwen3_5", {"linear_value_head_dim": 16}, Compressed("W4A16_ASYM", group_size=32)),
+        ("lfm2", {"block_multiple_of": 32}, Awq()),
+        ("gpt_neox", {"num_key_value_heads": 4}, Compressed("FP8")),
+    ],
+)
+def test_families_whose_rows_are_regrouped(tmp_path, name, options, quantizer):
+    original = save_recent(tmp_path / "original", name, wrapped=False, **SIZES, **options)
+    assert_matches_its_twin(original, tmp_path, quantizer.config, lambda name: ".layers." in name and quantizer)
+
+
+def test_ministral3_as_published(tmp_path):
+    original, quantizer = save_recent(tmp_path / "original", "ministral3"), Fp8(weight_block_size=None)
+
+    def with_scalars(weight):
+        parts, values = quantizer(weight)
+        scalars = {"weight_scale_inv": parts["weight_scale_inv"].reshape(()), "activation_scale": torch.tensor(0.1)}
+        return parts | scalars, values
+
+    config = quantizer.config | {"activation_scheme": "static"}
+    assert_matches_its_twin(
+        original, tmp_path, config, lambda name: "language_model.model.layers" in name and with_scalars
+    )
+
+
+def test_gpt_oss_as_published(tmp_path):
+    twin = save_recent(tmp_path / "twin", "gpt_oss")
+    quantized, exact = shutil.copytree(twin, tmp_path / "quantized"), load_file(twin / "model.safetensors")
+    stored = dict(exact)
+    for name in [name for name in exact if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        exact[name] = convert_moe_packed_tensors(blocks, scales)
+    save_tensors(twin, exact)
+    save_tensors(quantized, stored)
+    edit_config(quantized, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    oracle = Oracle(twin, attn_implementation="eager", experts_implementation="eager")
+    for backend in ("native", "torch"):
+        assert_exact(LLM(quantized, max_logprobs=-1, backend=backend), oracle, ids(60))
 
 
 def test_gpt2_whose_floats_are_stored_transposed(tmp_path):

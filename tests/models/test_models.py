@@ -48,6 +48,7 @@ def test_mixed_types_in_one_projection(tmp_path):
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         "openai-community/gpt2",
         "distilbert/distilgpt2",
+        "ibm-granite/granite-4.0-350m",
     ],
 )
 def test_real_models(name):

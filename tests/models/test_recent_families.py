@@ -1,14 +1,22 @@
 """The families with recurrent layers, sinks or wrappers: exact, and the same bits however a text is computed."""
 
+import copy
 import random
 
 import pytest
+import torch
+import transformers
 from helpers import assert_exact, assert_repeats, essence, ids, with_blocks
+from quantizers import save_tensors
 from random_requests import random_options
-from recent_models import TEXT_MODELS, save_recent
+from recent_models import TEXT_MODELS, VISION, save_recent
 from reference import Oracle
+from safetensors.torch import load_file
+from tiny_models import SIZES, _save
 
-from oddsmith import LLM, SamplingParams, StructuredOutputsParams
+from oddsmith import LLM, ModelLoadError, SamplingParams, StructuredOutputsParams
+from oddsmith.models.config import ModelConfig
+from oddsmith.models.families import describe
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
@@ -54,3 +62,41 @@ def test_cached_preempted_speculated_and_forked(folder):
     one_by_one = [roomy.generate([prompt], own, use_tqdm=False)[0] for prompt, own in zip(prompts, params, strict=True)]
     assert list(map(essence, one_by_one)) == expected
     assert all(output.num_cached_tokens >= len(output.prompt_token_ids) - 8 for output in one_by_one)
+
+
+def test_experts_that_share_a_tensor(tmp_path):
+    file = save_recent(tmp_path, "qwen3_5_moe") / "model.safetensors"
+    oracle, tensors = Oracle(tmp_path, **EAGER), load_file(file)
+    tensors = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    stacks = {name: tensor.bfloat16() for name, tensor in oracle.model.state_dict().items() if ".experts." in name}
+    assert {tensor.ndim for tensor in stacks.values()} == {3}
+    save_tensors(tmp_path, tensors | stacks)
+    assert_exact(LLM(tmp_path, max_logprobs=-1), oracle, ids(40))
+
+
+def test_lfm2_with_a_vision_tower(tmp_path):
+    text = transformers.Lfm2Config(**SIZES | TEXT_MODELS["lfm2"][1])
+    config = transformers.Lfm2VlConfig(text_config=text, vision_config=VISION.copy(), projector_hidden_size=16)
+    _save(tmp_path, config, torch.bfloat16)
+    assert_exact(LLM(tmp_path, max_logprobs=-1), Oracle(tmp_path, **EAGER), ids(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("granite4", "layer_types", ["mamba", "attention"]),
+        ("granite4", "num_local_experts", 4),
+        ("gpt_oss", "swiglu_limit", 10),
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("gemma4", "num_kv_shared_layers", 5),
+        ("qwen3_5", "linear_num_key_heads", 4),
+        ("qwen3_5", "attn_output_gate", False),
+        ("lfm2", "layer_types", ["conv", "sliding_attention", "conv"]),
+    ],
+)
+def test_settings_that_would_give_other_numbers_are_refused(name, key, value):
+    model_type, settings = TEXT_MODELS[name]
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | settings)).to_dict()
+    describe(ModelConfig(config))
+    with pytest.raises(ModelLoadError, match=key):
+        describe(ModelConfig(config | {key: value}))
