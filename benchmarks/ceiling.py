@@ -4,6 +4,12 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
+
+import numpy as np
+from timing import rate_of
+
+from oddsmith.models.layers.attention import SelfAttention
 
 
 @contextmanager
@@ -24,12 +30,27 @@ def probe(threads):
             yield measure
 
 
+def _active_in_layers(model):
+    return sum(layer.mixer.weights + layer.feed_forward.active_weights for layer in model.layers)
+
+
 def least_seconds(passes, model, weight_bytes, gflops, gb_per_s):
-    """Each pass takes the longer of its arithmetic and one reading of the weights."""
-    output_layer = model.vocab_size * model.hidden_size
-    layers = model.size.weights - output_layer * (1 if model.tied else 2)
-    attention = 2 * sum(layer.mixer.shape.query_heads * layer.mixer.shape.head_dim for layer in model.layers)
+    """Each pass takes the longer of its arithmetic and one reading of the weights. A recurrent state counts as free."""
+    output_layer, layers = model.vocab_size * model.hidden_size, _active_in_layers(model)
+    shapes = [layer.mixer.shape for layer in model.layers if isinstance(layer.mixer, SelfAttention)]
+    attention = 2 * sum(shape.query_heads * shape.head_dim for shape in shapes)
     return sum(
         max(2 * (rows * (layers + attention * context) + scored * output_layer) / gflops, weight_bytes / gb_per_s) / 1e9
         for rows, scored, context in passes
     )
+
+
+def share_of(llm, model, workload, measure, rounds):
+    """The median rate and share of the ceiling, for 16-bit weights. Only those that one token uses count."""
+    active_bytes, rates, shares = 2 * (_active_in_layers(model) + model.vocab_size * model.hidden_size), [], []
+    for _ in range(rounds):
+        before = measure()
+        rates.append(rate_of(llm, workload))
+        least = least_seconds(workload.passes, model, active_bytes, *np.maximum(before, measure()))
+        shares.append(least * rates[-1] / workload.units)
+    return median(rates), median(shares)

@@ -49,8 +49,10 @@ class Oddsmith:
             **options,
         )
         # The peers claim their caches at the start. Ours is touched as it is used, so it is used up first.
-        while (stats := self.llm.llm_engine.get_stats()).num_touched_blocks < stats.num_blocks:
+        before, touched = -1, 0
+        while touched > before:
             self.run([tokens(1) for _ in range(256)], {"max_tokens": 1})
+            before, touched = touched, self.llm.llm_engine.get_stats().num_touched_blocks
 
     def run(self, prompts, params):
         return generated(self.llm.generate(prompts, self.params(**params), use_tqdm=False))

@@ -3,6 +3,7 @@
 import argparse
 
 import batch_jobs
+import families
 import gguf_race
 import machine
 import over_http
@@ -23,6 +24,9 @@ PARTS = {
     "footprint": machine.footprint,
     "neighbour": machine.neighbour,
     "large": machine.large,
+    "families": families.speed,
+    "hybrid-choices": families.choices,
+    "window-cache": families.window_cache,
     "jobs": batch_jobs.jobs,
     "eval": batch_jobs.evaluation,
 }
