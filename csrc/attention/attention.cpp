@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "products/activation.h"
+#include "runtime/sums.h"
 
 namespace ODDSMITH_NAMESPACE {
 namespace {
@@ -135,18 +136,17 @@ void mix_tile(const float* weights, const Pages<Item>& pages, const Pages<Item>&
 
 // Turns scores [first, end) into softmax weights that still have to be divided by the total.
 void exponentiate(float* scores, Index first, Index end, float cap, float& peak, float& total) {
-  const Index start = first - first % kLanes, padded = round_up(end, kLanes);
+  const Index start = first - first % kSumLanes, padded = round_up(end, kLanes);
   for (Index i = start; cap && i < padded; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
   std::fill(scores + start, scores + first, -kInfinity);
   std::fill(scores + end, scores + padded, -kInfinity);
   const float highest = largest(scores + start, padded - start);
-  Floats sum{};
-  for (Index i = start; i < padded; i += kLanes) {
-    Floats weight = exponential(load(scores + i) - highest);
-    store(scores + i, weight);
-    sum += weight;
-  }
-  peak = highest, total = sum_of_lanes(sum);
+  peak = highest;
+  total = sum_of(padded - start, [&](Index i) {
+    const Floats weight = exponential(load(scores + start + i) - highest);
+    store(scores + start + i, weight);
+    return weight;
+  });
 }
 
 }  // namespace
@@ -347,12 +347,12 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, const std::vector<Span
     rows += span.count;
     for (Index position = span.start; position < span.start + span.count; position++) {
       query_scales_.push_back(heads.scale *
-                              (1 + shape.growth * std::log(1 + position / shape.growth_length)));
+                              (1 + shape.growth * logarithm(1 + position / shape.growth_length)));
       for (float frequency : shape.frequencies) {
         // The angle is rounded to float32, as it was when the model was trained.
-        double angle = float(position) * frequency;
-        cosines_.push_back(shape.rotary_scale * std::cos(angle));
-        sines_.push_back(shape.rotary_scale * std::sin(angle));
+        const Turn turn = turn_by(float(position) * frequency);
+        cosines_.push_back(shape.rotary_scale * turn.cosine);
+        sines_.push_back(shape.rotary_scale * turn.sine);
       }
     }
   }

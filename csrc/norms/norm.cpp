@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "products/activation.h"
+#include "runtime/sums.h"
 
 namespace ODDSMITH_NAMESPACE {
 namespace {
@@ -14,17 +15,8 @@ constexpr Index kValuesPerTask = 8192;
 void normalize_row(const Norm& norm, const float* x, float* out) {
   const Index width = norm.width;
   float mean = 0;
-  if (norm.centered) {
-    Floats sum{};
-    for (Index i = 0; i < width; i += kLanes) sum += load_up_to(x + i, width - i);
-    mean = sum_of_lanes(sum) / width;
-  }
-  Floats squares{};
-  for (Index i = 0; i < width; i += kLanes) {
-    Floats deviation = load_up_to(x + i, width - i, mean) - mean;
-    squares = multiply_add(deviation, deviation, squares);
-  }
-  float scale = 1 / std::sqrt(sum_of_lanes(squares) / width + norm.epsilon);
+  if (norm.centered) mean = sum_of(width, [&](Index i) { return load_up_to(x + i, width - i); }) / width;
+  const float scale = 1 / std::sqrt(sum_of_squares(x, width, mean) / width + norm.epsilon);
   for (Index i = 0; i < width; i += kLanes) {
     Floats y = (load_up_to(x + i, width - i) - mean) * scale * load_up_to(norm.weight + i, width - i);
     store_up_to(out + i, width - i, norm.bias ? y + load_up_to(norm.bias + i, width - i) : y);

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cmath>
-
-#include "runtime/simd.h"
+#include "runtime/elementary.h"
 
 namespace ODDSMITH_NAMESPACE {
 
@@ -36,8 +34,7 @@ inline Floats activate(Activation activation, Floats x) {
     case Activation::kSilu:
       return x / (1.0f + exponential(-x));
     case Activation::kGelu:
-      for (int i = 0; i < kLanes; i++) x[i] *= 0.5f * std::erfc(x[i] * -0.70710678f);
-      break;
+      return x * normal_cdf(x);
     case Activation::kGeluTanh:
       // (1 + tanh u) / 2 is the logistic function of 2u, and 1.5957691 is 2 sqrt(2 / pi).
       return x / (1.0f + exponential(-1.5957691f * (x + 0.044715f * x * x * x)));

@@ -24,8 +24,8 @@ ODDSMITH_INLINE void dequantize(const char* codes, const Scales& scales, Index g
   const Words low = Reader::quad(from, quad, 0), high = Reader::quad(from, quad, 1);
   ODDSMITH_UNROLL
   for (int input = 0; input < 4; input++) {
-    use(4 * quad + input, exact_multiply_add(Reader::level(low, input), scale.low, offset.low),
-        exact_multiply_add(Reader::level(high, input), scale.high, offset.high));
+    use(4 * quad + input, multiply_add(Reader::level(low, input), scale.low, offset.low),
+        multiply_add(Reader::level(high, input), scale.high, offset.high));
   }
 }
 

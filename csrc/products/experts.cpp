@@ -1,7 +1,6 @@
 #include "products/experts.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "vocabulary/vocabulary.h"
@@ -21,7 +20,7 @@ void choose(const Routing& routing, const float* logits, Index count, int32_t* c
   if (!routing.sigmoid) {
     select_top(logits, count, routing.chosen, chosen);
     const float peak = largest(logits, count);
-    auto weigh = [&](Index expert) { weights[expert] = std::exp(double(logits[expert] - peak)); };
+    auto weigh = [&](Index expert) { weights[expert] = exponential(broadcast(logits[expert] - peak))[0]; };
     if (routing.normalized) std::for_each_n(chosen, routing.chosen, weigh);
     for (Index expert = 0; !routing.normalized && expert < count; expert++) weigh(expert);
     return;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "products/activation.h"
+#include "runtime/sums.h"
 
 namespace ODDSMITH_NAMESPACE {
 namespace {
@@ -22,12 +23,7 @@ struct Tile {
 };
 
 float inverse_length(const float* x, Index count) {
-  Floats squares{};
-  for (Index i = 0; i < count; i += kLanes) {
-    Floats part = load_up_to(x + i, count - i);
-    squares = multiply_add(part, part, squares);
-  }
-  return 1 / std::sqrt(sum_of_lanes(squares) + kNormEpsilon);
+  return 1 / std::sqrt(sum_of_squares(x, count) + kNormEpsilon);
 }
 
 Tile tile_of(const DeltaRule& rule, Index head, const float* qkv, const float* gates, Index tokens) {

@@ -86,6 +86,24 @@ inline void store_up_to(float* to, Index count, Floats v) {
   for (Index i = 0; i < count; i++) to[i] = lanes[i];
 }
 
+#if defined(__x86_64__) && !defined(__AVX2__)
+// A fused multiply-add of the lower two lanes, for CPUs that have none. The product is exact in float64. If
+// the sum is not, it takes whichever neighbour is odd, which can never be a tie between two float32 values.
+ODDSMITH_INLINE Floats multiply_add_two(Floats a, Floats b, Floats c) {
+  const __m128d product = _mm_cvtps_pd(a) * _mm_cvtps_pd(b), addend = _mm_cvtps_pd(c), sum = product + addend;
+  const __m128d added = sum - product, error = (product - (sum - added)) + (addend - added);
+  const __m128i overshot = (__m128i)(error * sum < 0), fell_short = (__m128i)(error * sum > 0);
+  return _mm_cvtpd_ps((__m128d)(((__m128i)sum + overshot) | ((overshot | fell_short) & 1)));
+}
+
+// Inlined, it would make each unrolled kernel thirty times as long.
+__attribute__((noinline)) inline Floats multiply_add_four(Floats a, Floats b, Floats c) {
+  auto upper = [](Floats v) { return _mm_movehl_ps(v, v); };
+  return _mm_movelh_ps(multiply_add_two(a, b, c), multiply_add_two(upper(a), upper(b), upper(c)));
+}
+#endif
+
+// Rounded once, on every CPU.
 inline Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -94,17 +112,7 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
 #else
-  return a * b + c;
-#endif
-}
-
-// For a product that is exact in float64. It is then rounded only once, on any CPU.
-inline Floats exact_multiply_add(Floats a, Floats b, Floats c) {
-#if defined(__AVX2__) || defined(__aarch64__)
-  return multiply_add(a, b, c);
-#else
-  for (int i = 0; i < kLanes; i++) c[i] = double(a[i]) * b[i] + c[i];
-  return c;
+  return multiply_add_four(a, b, c);
 #endif
 }
 
@@ -184,10 +192,7 @@ inline Item fold_lanes(Vector v, Combine combine) {
   }
 }
 
-constexpr auto kSum = [](auto a, auto b) { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) { return b > a ? b : a; };
-
-inline float sum_of_lanes(Floats v) { return fold_lanes<float>(v, kSum); }
 
 // The largest of `count` values, passing over NaN.
 inline float largest(const float* values, Index count) {
@@ -199,25 +204,6 @@ inline float largest(const float* values, Index count) {
   }
   for (; i < count; i += kLanes) even = larger(even, load_up_to(values + i, count - i, -kInfinity));
   return fold_lanes<float>(larger(even, odd), kLarger);
-}
-
-// e^x within two ulps; 0 below -87 and e^88 above 88, which keeps the result a normal number.
-inline Floats exponential(Floats x) {
-  x = x > 88.0f ? broadcast(88.0f) : x;
-  // Adding 1.5 * 2^23 rounds to an integer n, and leaves n in the low bits.
-  constexpr float kRounder = 0x1.8p23f;
-  Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(kRounder));
-  Floats n = shifted - kRounder;
-  // ln 2 in two parts; the first is short enough for its product with n to be exact.
-  Floats r = multiply_add(n, broadcast(-0x1.62e4p-1f), x);
-  r = multiply_add(n, broadcast(-0x1.7f7d1cp-20f), r);
-  // |r| < 0.35, where Taylor's series to r^7 is off by less than 1e-8.
-  constexpr float kTerms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
-  Floats series = broadcast(1 / 5040.0f);
-  ODDSMITH_UNROLL
-  for (float term : kTerms) series = multiply_add(series, r, broadcast(term));
-  Floats two_to_n = (Floats)(((Words)shifted + 127) << 23);
-  return x < -87.0f ? Floats{} : series * two_to_n;
 }
 
 }  // namespace ODDSMITH_NAMESPACE

@@ -5,6 +5,8 @@
 #include <functional>
 #include <vector>
 
+#include "runtime/elementary.h"
+#include "runtime/sums.h"
 #include "runtime/thread_pool.h"
 
 namespace ODDSMITH_NAMESPACE {
@@ -12,7 +14,7 @@ namespace {
 
 // Sums are float32 within a run of this many values and float64 across runs, so that their error
 // does not grow with the vocabulary.
-constexpr Index kRun = 32 * kLanes;
+constexpr Index kRun = 32 * kSumLanes;
 
 template <class To, class From>
 To bit_cast(From from) {
@@ -53,15 +55,11 @@ std::vector<uint64_t> best_keys(const float* logits, Index size, Index k) {
 
 // The sum of one run of weights, counting those from `least` up.
 float mass_of_run(const float* weights, float least) {
-  Floats sums[4] = {};
-  for (Index i = 0; i < kRun; i += 4 * kLanes) {
-    ODDSMITH_UNROLL
-    for (int s = 0; s < 4; s++) {
-      Floats weight = load(weights + i + s * kLanes);
-      sums[s] += weight < least ? Floats{} : weight;
-    }
-  }
-  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  // More lanes than usual, or each addition would wait for the one before.
+  return sum_of<4 * kSumLanes>(kRun, [&](Index i) {
+    const Floats weight = load(weights + i);
+    return weight < least ? Floats{} : weight;
+  });
 }
 
 double mass_from(const float* weights, Index padded, float least) {
@@ -144,16 +142,18 @@ Softmax softmax_of(const float* logits, Index size) {
   float peak = largest(logits, size);
   double total = 0, moment = 0;
   for (Index run = 0; run < size; run += kRun) {
-    Floats totals{}, moments{};
-    for (Index i = run; i < std::min(size, run + kRun); i += kLanes) {
-      Floats gap = load_up_to(logits + i, size - i, -kInfinity) - peak, weight = exponential(gap);
-      totals += weight;
-      moments = multiply_add(weight, larger(broadcast(-100), gap), moments);  // Not 0 * -inf.
-    }
-    total += sum_of_lanes(totals);
-    moment += sum_of_lanes(moments);
+    Sum<> totals, moments;
+    Sum<>::for_each_vector(std::min(kRun, size - run), [&](Index i, int part) {
+      const Floats gap = load_up_to(logits + run + i, size - run - i, -kInfinity) - peak;
+      const Floats weight = exponential(gap), finite_gap = larger(broadcast(-100), gap);  // Not 0 * -inf.
+      totals.parts[part] += weight;
+      moments.parts[part] = multiply_add(weight, finite_gap, moments.parts[part]);
+    });
+    total += totals.total();
+    moment += moments.total();
   }
-  return {peak, float(std::log(total)), float(std::log(total) - moment / total)};
+  const double log_total = logarithm(total);
+  return {peak, float(log_total), float(log_total - moment / total)};
 }
 
 int32_t rank_of(const float* logits, Index size, Index token) {
@@ -187,7 +187,7 @@ int32_t draw_token(float* logits, Index size, const Draw& draw) {
   if (!std::isfinite(peak)) return -1;
   if (draw.temperature == 0) return best_token(logits, size, peak);
 
-  float least_gap = std::log(draw.min_p), least_logit = -kInfinity;
+  float least_gap = logarithm(draw.min_p), least_logit = -kInfinity;
   if (draw.top_k > 0 && draw.top_k < size)
     least_logit = logits[id_in(best_keys(logits, size, draw.top_k).back())];
   // Subtracting before dividing keeps a low temperature from overflowing.

@@ -1,10 +1,10 @@
 """What comes back. Names and meanings are vLLM's, with a few fields more."""
 
-import math
 import reprlib
 from dataclasses import dataclass
 from typing import TypeVar
 
+from oddsmith.base import portable_math
 from oddsmith.base.drawable import Drawable
 from oddsmith.logprobs import FlatLogprobs, Logprob, LogprobArrays, Logprobs
 
@@ -44,8 +44,7 @@ class Results(list[_Result], Drawable):
 
 
 def perplexity_of(logprob: float, tokens: int) -> float:
-    mean_surprise = -logprob / max(1, tokens)
-    return math.exp(mean_surprise) if mean_surprise < 709 else math.inf  # e^710 is too large for a float.
+    return portable_math.exp(-logprob / max(1, tokens))
 
 
 @dataclass(repr=False)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from oddsmith.base import checks as check
+from oddsmith.base import portable_math
 from oddsmith.base.arrays import Floats
 from oddsmith.sampling_params import LogitsProcessor, SamplingParams
 
@@ -52,5 +53,5 @@ def _dry(
         if not len(followers) or tokens[-length] in breakers:
             break
         if length >= allowed:
-            penalties[tokens[followers]] = min(multiplier * base ** (length - allowed), 1e30)
+            penalties[tokens[followers]] = min(multiplier * portable_math.power(base, length - allowed), 1e30)
     return logits - penalties

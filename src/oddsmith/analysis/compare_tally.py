@@ -1,7 +1,6 @@
 """The figures of a comparison, gathered a position at a time in bounded memory."""
 
 import heapq
-import math
 from collections import deque
 from dataclasses import asdict, dataclass
 
@@ -10,6 +9,7 @@ import numpy as np
 from oddsmith.analysis.compare_sides import Listed
 from oddsmith.base.arrays import Doubles, Floats
 from oddsmith.base.json_data import JsonObject
+from oddsmith.base.portable_math import exp_each, log
 from oddsmith.outputs import perplexity_of
 from oddsmith.text.tokenizer import Tokenizer
 
@@ -41,15 +41,15 @@ def _on_common_tokens(a: Floats | Listed, b: Floats | Listed) -> tuple[Doubles, 
         if listed is None:  # Output layers may be padded to different sizes.
             return np.asarray(side, np.float64)[: min(len(a), len(b))]
         logprobs = np.array([side[token] for token in listed], np.float64)
-        return np.append(logprobs, math.log(max(_LEAST_REST, 1 - np.exp(logprobs).sum())))
+        return np.append(logprobs, log(max(_LEAST_REST, 1 - exp_each(logprobs).sum())))
 
     return common(a), common(b)
 
 
 def kl_divergence(p: Doubles, q: Doubles) -> float:
     """Of two rows of logprobs. Each is normalised again, or float32's rounding would drown a small divergence."""
-    weights, total = np.exp(p), np.exp(q).sum()
-    return max(0.0, float((weights * (p - q)).sum() / weights.sum() + math.log(total / weights.sum())))
+    weights, total = exp_each(p), exp_each(q).sum()
+    return max(0.0, float((weights * (p - q)).sum() / weights.sum() + log(total / weights.sum())))
 
 
 def _best(side: Floats | Listed) -> int:

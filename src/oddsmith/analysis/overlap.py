@@ -11,9 +11,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from oddsmith.analysis.windows import Window
+from oddsmith.base import portable_math
 from oddsmith.base.sequences import shared_length
 from oddsmith.errors import GenerationError
 from oddsmith.frontend.frontend import Ask
@@ -65,7 +64,7 @@ class Overlap(NamedTuple):
             _, renormalized = _chosen(next(outputs))
             logprobs.append(lead + raw - renormalized)
             best_tokens[tuple(window.token_ids)] = best
-        return Remainder(float(np.logaddexp.reduce(logprobs)) if logprobs else 0.0, best_tokens)
+        return Remainder(portable_math.log_sum_exp(logprobs) if logprobs else 0.0, best_tokens)
 
 
 def _chosen(output: RequestOutput) -> tuple[int, float]:

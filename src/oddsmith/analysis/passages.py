@@ -8,6 +8,7 @@ import numpy as np
 
 from oddsmith.analysis.overlap import Overlap
 from oddsmith.analysis.windows import Window
+from oddsmith.base import portable_math
 from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
 from oddsmith.outputs import LoglikelihoodOutput, PerplexityOutput, RequestOutput, window_scores
@@ -86,9 +87,9 @@ class Labels(NamedTuple):
             # From the nearest shorter label alone, which in turn takes it from the next.
             length = next((length for length in reversed(range(len(tokens))) if tokens[:length] in logprobs), None)
             if length is not None:
-                unclaimed[tokens[:length]] -= math.exp(math.fsum(own[length:]))
+                unclaimed[tokens[:length]] -= portable_math.exp(math.fsum(own[length:]))
         return [min(0.0, math.fsum(logprobs[tokens]) - given) + _log(unclaimed[tokens]) for tokens in spellings]
 
 
 def _log(share: float) -> float:
-    return math.log(share) if share > 0 else -math.inf
+    return portable_math.log(max(0.0, share))

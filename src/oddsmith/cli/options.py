@@ -80,8 +80,8 @@ def _parse_integer(text: str) -> int | str:
         return text
     if size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgGtT])", text):
         number, unit = size.groups()
-        base = 1024 if unit.isupper() else 1000
-        return int(Fraction(number) * base ** ("kmgt".index(unit.lower()) + 1))
+        power = "kmgt".index(unit.lower()) + 1
+        return int(Fraction(number) * (1024**power if unit.isupper() else 1000**power))
     try:
         return int(text)
     except ValueError:

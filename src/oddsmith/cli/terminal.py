@@ -2,13 +2,13 @@
 
 import itertools
 import json
-import math
 import os
 import sys
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from oddsmith.base import portable_math
 from oddsmith.display.tokens import LEGEND, SHADES, Token, printable
 from oddsmith.errors import InvalidRequestError
 
@@ -67,7 +67,7 @@ def print_logprobs(logprobs: "Logprobs", alternatives: int) -> None:
     as_logits, limit = holds_logits(logprobs), _MOST_ALTERNATIVES if alternatives == -1 else alternatives
 
     def shown(value: float) -> str:
-        return f"{value:.2f}" if as_logits else f"{math.exp(value):.1%}"
+        return f"{value:.2f}" if as_logits else f"{portable_math.exp(value):.1%}"
 
     numbers = ["logit", "rank"] if as_logits else ["logprob", "prob", "rank"]
     last = logprobs[-1:].arrays  # A prompt's first position has no ids.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from oddsmith.base import portable_math
 from oddsmith.base.arrays import Floats
 from oddsmith.data.schema import Row
 from oddsmith.logprobs import Logprobs, alternative_ranks, holds_logits, token_decoder
@@ -19,7 +20,7 @@ def as_positions(logprobs: Logprobs | None, impossible: float) -> list[Row | Non
     nothing: list[float | None] = [None] * len(arrays)
     tails = nothing
     if not holds_logits(logprobs) and arrays.full is None:
-        tails = np.maximum(0, 1 - np.exp(arrays.top_values, dtype=np.float64).sum(1)).astype(np.float32).tolist()
+        tails = np.maximum(0, 1 - portable_math.exp_each(arrays.top_values).sum(1)).astype(np.float32).tolist()
     entropies = nothing if arrays.entropy is None else arrays.entropy.tolist()
     tokens, ranks, chosen = arrays.token_ids.tolist(), arrays.ranks.tolist(), finite(arrays.chosen).tolist()
 

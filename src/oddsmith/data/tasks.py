@@ -8,6 +8,7 @@ import numpy as np
 from oddsmith.analysis.passages import Passage
 from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
+from oddsmith.base import portable_math
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.positions import as_positions
 from oddsmith.data.row_params import nested_cell, sampling_fields
@@ -206,7 +207,7 @@ class TaskMaker:
 
         def columns(outputs: list[RequestOutput]) -> Row:
             totals = np.array(rivals.read(iter(outputs)))
-            shares = np.exp(totals - np.logaddexp.reduce(totals))
+            shares = portable_math.exp_each(totals - portable_math.log_sum_exp(totals.tolist()))
             return {
                 "prompt_token_ids": rivals.context_ids,
                 "predicted_label": labels[totals.argmax()],

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from oddsmith.backends.sampler import Sampler
+from oddsmith.base import portable_math
 from oddsmith.base.arrays import Floats, Ints
 from oddsmith.base.sequences import shared_length
 from oddsmith.decoding.continuation import Continuation, Controls
@@ -197,7 +198,7 @@ class BeamSearch(Search):
             yield from _Ranking(offers)
 
     def _score(self, total: float, length: int) -> float:
-        return float(total / length**self._length_penalty)
+        return float(total / portable_math.power(length, self._length_penalty))
 
     def _finish(self, beam: Continuation, total: float) -> None:
         answer = self._answer(beam)

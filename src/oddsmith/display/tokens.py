@@ -1,9 +1,10 @@
 """What every view of a scored text is drawn from."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from oddsmith.base import portable_math
 
 # C0 and C1 controls but for tab and newline, and the marks that reverse the direction of text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -19,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def percent(logprob: float) -> str:
-    share = 100 * math.exp(min(0, logprob))
+    share = 100 * portable_math.exp(min(0, logprob))
     return f"{share:.1f}%" if share >= 1 else f"{share:.2g}%"
 
 
@@ -34,7 +35,8 @@ class Token(NamedTuple):
     def shade(self) -> int:
         if self.logprob is None:
             return 0
-        return sum(self.logprob < math.log(limit) for limit in _SHADE_LIMITS)
+        probability = portable_math.exp(self.logprob)
+        return sum(probability < limit for limit in _SHADE_LIMITS)
 
     @property
     def visible(self) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from oddsmith.base.arrays import Floats
+from oddsmith.base.portable_math import log, power
 from oddsmith.models.config import ModelConfig
 
 
@@ -56,7 +57,7 @@ def _yarn(settings: ModelConfig, base: _Unscaled) -> Rotary:
     """The same idea, with a blend that is linear in the dimension, and sharper attention."""
     factor, pairs = settings.number("factor", base.context_length / base.trained_length), len(base.periods)
     first, last = (
-        pairs * math.log(base.trained_length / (2 * math.pi * turns)) / math.log(base.theta)
+        pairs * log(base.trained_length / (2 * math.pi * turns)) / log(base.theta)
         for turns in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
     )
     if settings.flag("truncate", True):
@@ -65,7 +66,7 @@ def _yarn(settings: ModelConfig, base: _Unscaled) -> Rotary:
     kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
 
     def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(1, factor))
+        return 1 + 0.1 * strength * log(max(1, factor))
 
     scale = sharpening(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
@@ -80,7 +81,7 @@ def _longrope(settings: ModelConfig, base: _Unscaled) -> Rotary:
     is_long = (settings.wanted_length or 0) > base.trained_length
     factors = settings.listed("long_factor" if is_long else "short_factor", len(base.periods), (int, float))
     stretch = max(1, settings.number("factor", base.context_length / base.trained_length))
-    scale = settings.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(base.trained_length)))
+    scale = settings.number("attention_factor", math.sqrt(1 + log(stretch) / log(base.trained_length)))
     length = base.context_length if is_long else base.trained_length
     return _rotary(1 / (np.array(factors, np.float32) * base.periods), scale, length)
 
@@ -142,6 +143,5 @@ def rotary_embedding(config: ModelConfig, head_dim: int, partial: bool = False) 
     exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
     length = config.size("max_position_embeddings")
     trained = config.size("original_max_position_embeddings", settings.size("original_max_position_embeddings", length))
-    return kind(
-        settings, _Unscaled((theta ** exponents.astype(np.float64)).astype(np.float32), theta, length, max(2, trained))
-    )
+    periods = np.array([power(theta, exponent) for exponent in exponents.tolist()], np.float32)
+    return kind(settings, _Unscaled(periods, theta, length, max(2, trained)))

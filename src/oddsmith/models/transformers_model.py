@@ -1,6 +1,7 @@
 """Any decoder of Transformers', run on the engine's paged cache through its attention interface."""
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -154,7 +155,7 @@ class TransformersModel:
             query_heads,
             keys.shape[1],
             head_dim,
-            scale=options.get("scaling") or head_dim**-0.5,
+            scale=options.get("scaling") or 1 / math.sqrt(head_dim),
             window=self._window(layer, options.get("sliding_window")),
             soft_cap=options.get("softcap"),
         )

@@ -1,5 +1,6 @@
 """The ops that carry a state from each token to the next, in plain PyTorch and in float32."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,7 +53,7 @@ class TorchDeltaRule:
         shape = self.shape
         key_width = shape.key_heads * shape.key_dim
         queries, keys, values = qkv.float().tensor_split([key_width, 2 * key_width], dim=1)
-        queries, keys = self._for_value_heads(queries) * shape.key_dim**-0.5, self._for_value_heads(keys)
+        queries, keys = self._for_value_heads(queries) / math.sqrt(shape.key_dim), self._for_value_heads(keys)
         values = values.view(len(qkv), shape.value_heads, 1, shape.value_dim)
         b, a = gates.float().chunk(2, dim=1)
         decays = (self.rates * functional.softplus(a + self.biases)).exp()[..., None, None]

@@ -1,5 +1,6 @@
 """Gemma 2: a norm on each side of each block, soft caps, and a window in every other layer."""
 
+import math
 from dataclasses import replace
 
 from oddsmith.base.json_data import JsonObject
@@ -30,7 +31,7 @@ def layout(config: ModelConfig, head_norms: bool) -> Architecture:
     bias = config.flag("attention_bias", False)
     model = llama.layout(config, qkv_bias=bias, out_bias=bias, head_norms=head_norms)
     activation = config.activation("hidden_activation", "gelu_pytorch_tanh")
-    scale = config.number("query_pre_attn_scalar", 256) ** -0.5
+    scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
     score_cap, logit_cap = (
         None if config.get(key) is None else config.number(key)
         for key in ("attn_logit_softcapping", "final_logit_softcapping")
@@ -50,7 +51,7 @@ def layout(config: ModelConfig, head_norms: bool) -> Architecture:
     return replace(
         llama.with_layers(model, layer),
         norms=replace(model.norms, offset=1.0),
-        embedding_scale=model.hidden_size**0.5,
+        embedding_scale=math.sqrt(model.hidden_size),
         logit_cap=logit_cap,
     )
 

@@ -1,5 +1,7 @@
 """GPT-2."""
 
+import math
+
 from oddsmith.backends.interface import AttentionShape
 from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
@@ -17,7 +19,7 @@ def describe(config: ModelConfig) -> Architecture:
     if hidden % heads:
         config.refuse("n_head", "divisors of n_embd")
     inner, head_dim = config.size("n_inner", 4 * hidden), hidden // heads
-    scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+    scale = 1 / math.sqrt(head_dim) if config.flag("scale_attn_weights", True) else 1.0
 
     def conv1d(name: str, inputs: int, outputs: int) -> Projection:
         return Projection({name: outputs}, inputs, bias=True, transposed=True)

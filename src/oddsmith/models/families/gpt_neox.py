@@ -1,5 +1,7 @@
 """GPT-NeoX and Pythia: attention and the MLP side by side, and a rotary embedding on part of each head."""
 
+import math
+
 from oddsmith.backends.interface import AttentionShape
 from oddsmith.base.json_data import JsonObject
 from oddsmith.models.architecture import Architecture
@@ -30,7 +32,7 @@ def describe(config: ModelConfig) -> Architecture:
         attention = SelfAttention(
             qkv=Projection({f"{at}.attention.query_key_value": 3 * hidden}, hidden, bias),
             order="by_head",
-            shape=AttentionShape(heads, heads, head_dim, head_dim**-0.5, rotary.frequencies, rotary.scale),
+            shape=AttentionShape(heads, heads, head_dim, 1 / math.sqrt(head_dim), rotary.frequencies, rotary.scale),
             out=Projection({f"{at}.attention.dense": hidden}, hidden, bias),
         )
         mlp = Mlp(

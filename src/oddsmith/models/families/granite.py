@@ -1,5 +1,6 @@
 """Granite's dense models: Llama, with a multiplier on the embedding, the scores, each branch and the logits."""
 
+import math
 from dataclasses import replace
 
 from oddsmith.base.json_data import JsonObject
@@ -63,7 +64,7 @@ def gguf_config(keys: GgufKeys) -> JsonObject:
     keys.require("rope.scaling.finetuned", True)  # For Granite, this says whether there is a rotary embedding.
     # A file made from the hybrid kind of config has its unused settings too.
     keys.ignore("expert_shared_feed_forward_length", *(f"ssm.{key}" for key in _MAMBA_KEYS))
-    config["attention_multiplier"] = keys.number_if_set("attention.scale") or config["head_dim"] ** -0.5
+    config["attention_multiplier"] = keys.number_if_set("attention.scale") or 1 / math.sqrt(config["head_dim"])
     return config | {name: keys.number_if_set(key) for name, key in _MULTIPLIERS.items()}
 
 

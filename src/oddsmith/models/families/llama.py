@@ -1,5 +1,6 @@
 """Llama, and the layout that most later families start from."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -72,7 +73,7 @@ def layout(
     head_dim = config.size("head_dim", hidden // heads, most=4096)
     rotary = rotary_embedding(config, head_dim, partial_rotary)
     activation = config.activation("hidden_act", "silu")
-    shape = AttentionShape(heads, kv_heads, head_dim, head_dim**-0.5, rotary.frequencies, rotary.scale)
+    shape = AttentionShape(heads, kv_heads, head_dim, 1 / math.sqrt(head_dim), rotary.frequencies, rotary.scale)
     qkv = {"q_proj": heads * head_dim, "k_proj": kv_heads * head_dim, "v_proj": kv_heads * head_dim}
 
     def layer(at: str) -> Layer:

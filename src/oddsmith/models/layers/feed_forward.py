@@ -1,5 +1,6 @@
 """The kinds of feed-forward: one MLP, or a mixture of them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -122,7 +123,7 @@ class MlpBesideExperts(_MlpAndExperts):
 
     def load(self, loader: Loader) -> FeedForwardFunction:
         width, (router, experts) = self.mlp.inner.inputs, self.mixture.load_parts(loader)
-        router_norm = loader.norm_with(loader.floats(self.router_scale, width) * width**-0.5)
+        router_norm = loader.norm_with(loader.floats(self.router_scale, width) / math.sqrt(width))
         names = self.experts_norm, self.experts_out_norm, self.out_norm
         experts_norm, experts_out_norm, out_norm = (loader.norm(name, width) for name in names)
         add_mlp = self.mlp.load(loader)

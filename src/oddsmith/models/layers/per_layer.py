@@ -1,5 +1,6 @@
 """Per-layer inputs: a second embedding of each token, of which every layer takes its own slice."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,10 +33,10 @@ class PerLayerEmbedding:
 
         def combine(own: Tensor, step: Step, x: Tensor) -> Tensor:
             projected = project(x)
-            projected *= hidden**-0.5
-            own *= self.size**0.5
+            projected *= 1 / math.sqrt(hidden)
+            own *= math.sqrt(self.size)
             own += norm.on_heads(projected, 0, self.width // self.size)
-            own *= 0.5**0.5
+            own *= math.sqrt(0.5)
             return own
 
         combined = backend.compile(combine, self.width, hidden)

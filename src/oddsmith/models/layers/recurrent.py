@@ -6,6 +6,7 @@ import numpy as np
 
 from oddsmith.backends.interface import Convolution, ConvolutionShape, DeltaShape, Step, Tensor
 from oddsmith.backends.paging import State
+from oddsmith.base import portable_math
 from oddsmith.models.layers.layer import MixerFunction
 from oddsmith.models.layers.parts import Loader, Projection
 
@@ -77,7 +78,9 @@ class GatedDeltaNet:
         gate = loader.linear(inner.rows(range(shape.qkv_width, self.inner.outputs)), "silu")
         convolve, gates = self.filter.load(loader, layer), loader.linear(self.gates, exact=True)
         rates, biases = (loader.floats(name, shape.value_heads) for name in (self.rates, self.biases))
-        recur = loader.backend.delta_rule(shape, layer, -np.exp(rates) if self.rates_are_logs else rates, biases)
+        if self.rates_are_logs:
+            rates = -portable_math.exp_each(rates).astype(np.float32)
+        recur = loader.backend.delta_rule(shape, layer, rates, biases)
         # Unlike the family's other norms, this one's weight has no offset.
         norm = loader.norm_with(loader.floats(f"{self.norm}.weight", shape.value_dim))
         add_output = loader.output(self.out)
