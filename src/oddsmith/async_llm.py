@@ -32,6 +32,11 @@ class AsyncLLM:
     def max_model_len(self) -> int:
         return self._engine.config.max_model_len
 
+    @property
+    def fingerprint(self) -> str:
+        """As `LLM.fingerprint`. It is ready when the engine is, so it never holds up an event loop."""
+        return self._engine.fingerprint
+
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.tokenizer
 

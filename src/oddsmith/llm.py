@@ -45,6 +45,11 @@ class LLM:
         self._scorer = Scorer(self._engine.config, self._engine.tokenizer)
         self._lock = threading.Lock()
 
+    @property
+    def fingerprint(self) -> str:
+        """Names the arithmetic, the weights and the options that decide results. The first use reads the files."""
+        return self.llm_engine.fingerprint
+
     def get_tokenizer(self) -> Tokenizer:
         return self.llm_engine.get_tokenizer()
 

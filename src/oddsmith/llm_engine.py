@@ -35,6 +35,11 @@ class LLMEngine:
     def max_model_len(self) -> int:
         return self._engine.config.max_model_len
 
+    @property
+    def fingerprint(self) -> str:
+        """As `LLM.fingerprint`."""
+        return self._engine.fingerprint.text
+
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.tokenizer
 

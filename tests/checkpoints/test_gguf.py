@@ -348,11 +348,11 @@ def test_a_job_records_the_file(file, path, tmp_path):
     source = read_provenance(tmp_path / "out.jsonl")
     assert source["weight_formats"] == ["Q4_0", "Q8_0"]
     assert source["gguf_sha256"] == {"model.gguf": hashlib.sha256(file.read_bytes()).hexdigest()}
-    before = find_model(str(path)).fingerprint()
+    before = find_model(str(path)).stamp()
     (tmp_path / "config.json").write_text("Another model's.")
-    assert find_model(str(path)).fingerprint() == before
+    assert find_model(str(path)).stamp() == before
     os.utime(path, (0, 0))
-    assert find_model(str(path)).fingerprint() != before
+    assert find_model(str(path)).stamp() != before
 
 
 def test_comparing_with_the_weights_that_it_stands_for(original, file):

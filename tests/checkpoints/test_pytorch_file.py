@@ -127,13 +127,13 @@ def test_torch_is_not_imported(folder):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_safetensors_are_preferred_and_keep_their_fingerprint(folder, shards):
-    before = find_model(str(folder)).fingerprint()
+def test_safetensors_are_preferred_and_keep_their_stamp(folder, shards):
+    before = find_model(str(folder)).stamp()
     both = find_model(str(add_pytorch_weights(folder, shards)))
     assert both.weight_files() == [folder / "model.safetensors"]
-    assert both.fingerprint() == before
+    assert both.stamp() == before
     (folder / "model.safetensors").unlink()
-    assert find_model(str(folder)).fingerprint() != before
+    assert find_model(str(folder)).stamp() != before
 
 
 def test_a_missing_shard_is_named(folder):

@@ -162,7 +162,7 @@ def test_flags_that_would_fail_every_row_are_refused_at_once(tiny, tmp_path, fla
     assert flags[-2].lstrip("-") in message
 
 
-def test_run_batch_answers_as_the_server_does(server, tiny, tmp_path):
+def test_run_batch_answers_as_the_server_does(server, llm, tiny, tmp_path):
     def line(url="/v1/completions", **body):
         return {"custom_id": str(len(body)), "method": "POST", "url": url, "body": {"model": "m", "seed": 1, **body}}
 
@@ -177,7 +177,7 @@ def test_run_batch_answers_as_the_server_does(server, tiny, tmp_path):
     assert [result["response"]["status_code"] for result in results] == [200] * 2 + [400] * 5 + [404]
     for request, result, kind in zip(lines, results, (Completion, ChatCompletion), strict=False):
         body = result["response"]["body"]
-        assert kind.model_validate(body).model == "m"
+        assert (kind.model_validate(body).model, body["system_fingerprint"]) == ("m", llm.fingerprint)
         assert (result["custom_id"], result["error"]) == (request["custom_id"], None)
         assert body["choices"] == server.post(request["url"], **request["body"])["choices"]
     assert [result["error"]["error"]["param"] for result in results[2:]] == [

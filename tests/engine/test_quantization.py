@@ -67,7 +67,7 @@ def test_each_arithmetic_has_its_own_fingerprint(original, file):
         LLM(original, quantization="int8"),
         LLM(original, quantization="int8", activation_dtype="float32"),
     ]
-    assert len({llm._engine.config.backend.arithmetic for llm in engines}) == len(engines)
+    assert len({llm.fingerprint for llm in engines}) == len(engines)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import typer.main
 from helpers import cli
 from jobs import read_everywhere
 
+from oddsmith.backends.choice import ARITHMETIC_VERSION
 from oddsmith.cli import app
 from oddsmith.data import read_provenance
 from oddsmith.data.journal import Journal
@@ -120,3 +121,7 @@ def test_the_stopped_job_resumes_and_keeps_its_rows(tmp_path):
     assert [resumed.schema.field(field.name) for field in released.schema] == list(released.schema)
     for column in ("id", "seed", "params", "generated_tokens"):
         assert resumed[column] == released[column]
+    source = read_provenance(tmp_path / "stopped.parquet")
+    (later,) = source["also_run_on"]
+    assert (source["arithmetic_version"], later["arithmetic_version"]) == (1, ARITHMETIC_VERSION)
+    assert later["first_request_id"] == len(held)

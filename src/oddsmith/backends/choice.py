@@ -14,6 +14,8 @@ from oddsmith.base.machine import available_memory, usable_cores
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 
+ARITHMETIC_VERSION = 2
+"""Of the native backend, on any CPU. It rises whenever a bit of any result moves. Version 1 differed by CPU."""
 _GPU_SHARE = 0.85
 # Left free for a step's activations, its logits and the sampler's work on them.
 _GPU_WORKSPACE = 2 << 30
@@ -56,15 +58,22 @@ class BackendConfig:
         return self.device.startswith("cuda")
 
     @property
+    def arithmetic_version(self) -> int | None:
+        """PyTorch's bits depend on the device and on its libraries, so they have none."""
+        return ARITHMETIC_VERSION if self.name == "native" else None
+
+    @property
     def arithmetic(self) -> str:
         """Results can repeat only where this is the same."""
         if self.name == "torch":
-            return f"torch-{self.device.partition(':')[0]}-{self.dtype}"
+            cache = None if self.cache_dtype == self.dtype else f"kv_{self.cache_dtype}"
+            device = self.device.partition(":")[0]
+            return "-".join(filter(None, ["torch", device, self.dtype, cache, "device_dependent"]))
         halves = "kv16" if self.cache_dtype == "float16" else None
         inputs = None
         if (self.activation_dtype == "int8") != bool(self.quantization):
             inputs = f"{self.activation_dtype}_inputs"
-        return "-".join(filter(None, [self.isa, self.quantization, inputs, halves]))
+        return "-".join(filter(None, [f"native{self.arithmetic_version}", self.quantization, inputs, halves]))
 
     def weight_bytes(self, count: int, stored_bytes: int) -> int:
         """What so many weights take once they are loaded."""

@@ -49,7 +49,11 @@ class Checkpoint:
             template = read_template(files.folder / "chat_template.jinja")
         elif isinstance(template, list):
             template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
-        return Tokenizer(files.required("tokenizer.json"), config, template)
+        return Tokenizer(self.tokenizer_file(), config, template)
+
+    def tokenizer_file(self) -> Path:
+        files = self.tokenizer_files
+        return files.weight_files()[0] if files.is_gguf else files.required("tokenizer.json")
 
     def tokenizer_class(self) -> str:
         """The class of Transformers' that reads these files."""

@@ -73,7 +73,7 @@ class ModelFiles:
         """As the Hub's client takes it."""
         return hub.revealed(self.hf_token)
 
-    def fingerprint(self) -> str:
+    def stamp(self) -> str:
         """Changes if the model does. A folder's weights go by size and time, since reading them is slow."""
         if self.commit:
             return f"{self.name}@{self.commit}"

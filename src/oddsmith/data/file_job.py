@@ -60,7 +60,7 @@ class FileJob(ABC):
             raise InvalidRequestError(f"{source} is the input. Choose another output.")
         stamp = self._stamp()
         model = find_model(str(args.model), args.revision, args.download_dir, args.hf_token)
-        settings = {"input": digest(source), "model": model.fingerprint(), **changed(args), **self.settings()}
+        settings = {"input": digest(source), "model": model.stamp(), **changed(args), **self.settings()}
         with open_journal(self.targets, settings, overwrite) as journal:
             before, start = journal.counts, time.monotonic()
             if before.rows:

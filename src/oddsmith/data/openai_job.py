@@ -73,7 +73,7 @@ class _Answerer:
                 requests = self._engine.admit_final(translated.asks, translated.tokenization)
         except (OddsmithError, pydantic.ValidationError) as error:
             return _AdmittedLine(record, id, error, [])
-        about = envelope(self._engine.config, id, body.model or self._names[0]) | {"created": self._started}
+        about = envelope(self._engine.fingerprint.text, id, body.model or self._names[0]) | {"created": self._started}
         return _AdmittedLine(record, id, reply_to(body, about, self._engine.tokenizer, tokens_as_ids=False), requests)
 
     def _body(self, record: Record) -> ChatRequest | CompletionRequest:

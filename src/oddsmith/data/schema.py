@@ -2,17 +2,17 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 import oddsmith
-from oddsmith.base.files import digest
 from oddsmith.base.options import changed
 from oddsmith.data.arrow_types import DataType, Schema, Table
 from oddsmith.data.config import Task
+from oddsmith.engine.fingerprint import Fingerprint
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 
@@ -21,6 +21,7 @@ ERROR = "__inference_error__"
 Row = dict[str, Any]
 
 _METADATA_KEY = b"oddsmith"
+_MAKER = ("version", "instruction_set", "arithmetic", "arithmetic_version", "fingerprint")
 _IDS = pa.list_(pa.int32())
 _TOKEN = {"token_id": pa.int32(), "logprob": pa.float32(), "rank": pa.int32(), "decoded_token": pa.string()}
 _POSITIONS = pa.list_(
@@ -107,22 +108,47 @@ def kept_name(name: str, outputs: Collection[str], inputs: Collection[str]) -> s
     return name
 
 
-def provenance(config: EngineConfig, task: Task) -> Row:
+def provenance(config: EngineConfig, fingerprint: Fingerprint, task: Task) -> Row:
     checkpoint = config.model.checkpoint
-    gguf_files = checkpoint.files.weight_files() if checkpoint.files.is_gguf else []
+    gguf_files = fingerprint.weight_file_digests if checkpoint.files.is_gguf else {}
     return {
         "schema_version": SCHEMA_VERSION,
         "version": oddsmith.__version__,
         "model": config.model_name,
         "revision": checkpoint.files.commit,
+        "fingerprint": fingerprint.text,
+        "weights_digest": fingerprint.weights_digest,
         "weight_formats": list(config.weight_formats),
-        "gguf_sha256": {file.name: digest(file) for file in gguf_files},
+        "gguf_sha256": {file.name: digest for file, digest in gguf_files.items()},
         "instruction_set": config.backend.isa,
         "arithmetic": config.backend.arithmetic,
+        "arithmetic_version": config.backend.arithmetic_version,
         "task": task,
         "logprobs_mode": config.args.logprobs_mode,
         "engine": changed(config.args),
     }
+
+
+def _with_arithmetic_version(source: Row) -> Row:
+    """Release 0.1.0 recorded none. Its native arithmetic counts as 1."""
+    is_native = not str(source.get("arithmetic")).startswith("torch")
+    return {"arithmetic_version": 1 if is_native else None, **source}
+
+
+def joined_provenance(blocks: Iterable[tuple[Row, int]]) -> Row:
+    """From that of each block of a job, with its number of rows. It says from which row another maker took over."""
+    first: Row = {}
+    makers: list[Row] = []
+    last, rows = None, 0
+    for given, count in blocks:
+        source = _with_arithmetic_version(given)
+        maker = {name: source.get(name) for name in _MAKER}
+        if not first:
+            first = source
+        elif maker != last:
+            makers.append(maker | {"first_request_id": rows})
+        last, rows = maker, rows + count
+    return first | {"also_run_on": makers} if makers else first
 
 
 def with_provenance(table: Table, source: Row) -> Table:
@@ -146,7 +172,7 @@ def read_provenance(path: str | os.PathLike[str]) -> Row:
     import pyarrow.dataset
 
     if sidecar(Path(path)).is_file():
-        return json.loads(sidecar(Path(path)).read_bytes())  # type: ignore[no-any-return]
+        return _with_arithmetic_version(json.loads(sidecar(Path(path)).read_bytes()))
     if found := provenance_of(pyarrow.dataset.dataset(path).schema):
-        return found
+        return _with_arithmetic_version(found)
     raise InvalidRequestError(f"{path} does not say where it came from: an Oddsmith job did not write it.", "path")

@@ -27,7 +27,16 @@ from oddsmith.data.placement import share_node
 from oddsmith.data.processor import map_on_actors
 from oddsmith.data.ray_start import start_ray
 from oddsmith.data.readers import Reader, Record, as_python, format_of
-from oddsmith.data.schema import ERROR, Row, kept_name, output_types, provenance_of, sidecar, with_provenance
+from oddsmith.data.schema import (
+    ERROR,
+    Row,
+    joined_provenance,
+    kept_name,
+    output_types,
+    provenance_of,
+    sidecar,
+    with_provenance,
+)
 from oddsmith.data.scored_columns import CONTEXTS, CONTINUATIONS, OF_EARLIER_JOBS, POSSIBLE_REPLIES
 from oddsmith.data.worker import InputRow, Worker
 from oddsmith.errors import InvalidRequestError
@@ -55,6 +64,10 @@ class Recipe:
     labels: list[str] | None = None
     generation_defaults: Row = field(default_factory=dict)
     """What a generation config sets, and no flag does."""
+
+    def flags(self) -> Row:
+        """With the task, the keywords of a recipe that reads rows as this one does."""
+        return {"column": self.column, "chat": self.chat, "system": self.system, "labels": self.labels}
 
     def columns(self) -> list[str]:
         return [self.column] if self.column else _TEXT_COLUMNS[self.task]
@@ -85,9 +98,15 @@ class Recipe:
 class _Tables:
     """Gives the engine's columns, as Arrow tables. In a Ray job, this is the actor."""
 
-    def __init__(self, config: EngineProcessorConfig, neighbours: int, sampling: Row, impossible: float) -> None:
+    def __init__(
+        self, config: EngineProcessorConfig, neighbours: int, sampling: Row, impossible: float, reading: Row
+    ) -> None:
         self._worker = Worker[None](share_node(config, neighbours), sampling, impossible)
-        source = self._worker.provenance | {"engine": config.engine_kwargs, "sampling_params": sampling}
+        source = self._worker.provenance | {
+            "engine": config.engine_kwargs,
+            "sampling_params": sampling,
+            "input": reading,
+        }
         self._schema = with_provenance(pa.schema(self._worker.types), source)
 
     def run(self, requests: _Requests, seconds: float) -> Iterator[Table]:
@@ -149,6 +168,7 @@ class TableJob(FileJob):
         options: Row = {
             "sampling": self._recipe.sampling | defaults,
             "impossible": json_safe(-math.inf) if self._as_json else -math.inf,
+            "reading": {"columns": list(self._inputs), "flags": self._recipe.flags()},
         }
         waiting = deque[Record]()
 
@@ -198,16 +218,12 @@ class TableJob(FileJob):
     def assemble(self, journal: Journal, *drafts: Path) -> None:
         if self._as_json:
             with drafts[0].open("wb") as stream:
-                sources: dict[bytes, None] = {}
-                for payload in journal.payloads():
-                    source, _, lines = payload.partition(b"\n")
-                    sources[source] = None
-                    stream.write(lines)
-            drafts[1].write_text(json.dumps(_combined(map(json.loads, sources)), indent=2) + "\n")
+                stream.writelines(payload.partition(b"\n")[2] for payload in journal.payloads())
+            source = joined_provenance(map(_json_provenance, journal.payloads()))
+            drafts[1].write_text(json.dumps(source, indent=2) + "\n")
             return
-        schemas = (pa.ipc.open_stream(payload).schema for payload in journal.payloads())
-        first = next(schemas)
-        schema = with_provenance(first, _combined(map(provenance_of, itertools.chain([first], schemas))))
+        source = joined_provenance(map(_arrow_provenance, journal.payloads()))
+        schema = with_provenance(pa.ipc.open_stream(next(journal.payloads())).schema, source)
         with pyarrow.parquet.ParquetWriter(drafts[0], schema) as writer:
             group, size = [], 0
             for payload in journal.payloads():
@@ -219,15 +235,14 @@ class TableJob(FileJob):
                 writer.write_table(pa.concat_tables(group))
 
 
-def _combined(sources: Iterator[Row | None]) -> Row:
-    """A job that was resumed on another CPU or version says so."""
-    known = filter(None, sources)
-    first = next(known)
-    others = {(source["version"], source["instruction_set"]) for source in known}
-    others.discard((first["version"], first["instruction_set"]))
-    if not others:
-        return first
-    return first | {"also_run_on": [{"version": version, "instruction_set": isa} for version, isa in sorted(others)]}
+def _json_provenance(payload: bytes) -> tuple[Row, int]:
+    source, _, lines = payload.partition(b"\n")
+    return json.loads(source), lines.count(b"\n")
+
+
+def _arrow_provenance(payload: bytes) -> tuple[Row, int]:
+    table = pa.ipc.open_stream(payload).read_all()
+    return provenance_of(table.schema) or {}, len(table)
 
 
 def _json_ready(value: object) -> object:

@@ -59,7 +59,7 @@ class Worker(Generic[_Source]):
         self._runner = OrderedRunner[_AdmittedRow[_Source]](engine, config.max_pending_requests)
         self._tasks = TaskMaker(engine.config, engine.tokenizer, config, defaults, impossible)
         self.types = output_types(config.task_type)
-        self.provenance = provenance(engine.config, config.task_type)
+        self.provenance = provenance(engine.config, engine.fingerprint, config.task_type)
 
     def run(self, rows: Iterable[InputRow[_Source]]) -> Iterator[Result[_Source]]:
         """Keeps the rows' order."""

@@ -11,6 +11,7 @@ import cloudpickle
 from oddsmith.engine.accumulator import Accumulator
 from oddsmith.engine.child import Child
 from oddsmith.engine.driver import Driver
+from oddsmith.engine.fingerprint import Fingerprint
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import EngineDeadError, InvalidRequestError, OddsmithError, first_line
 from oddsmith.outputs import EngineStats
@@ -25,7 +26,7 @@ _log = logging.getLogger("oddsmith")
 class Supervisor:
     """Accumulators change on its thread, so they are read under its `lock`."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, fingerprint: Fingerprint) -> None:
         try:
             self._pickled_config = cloudpickle.dumps(config)
         except Exception as error:
@@ -40,10 +41,11 @@ class Supervisor:
         self._dead: EngineDeadError | None = None
         self._closed = threading.Event()
         self._ready = False
+        self._fingerprint = fingerprint
         self._child = self._new_child()
         self._driver = Driver(lambda: self._child)
         try:
-            self._child.wait_until_ready()
+            self.fingerprint = self._wait_for_model()
         except BaseException:
             self._child.close()
             raise
@@ -89,6 +91,13 @@ class Supervisor:
     def _new_child(self) -> Child:
         return Child(self._pickled_config, self._idle, has_requests=lambda: self._ready and bool(self._driver.open))
 
+    def _wait_for_model(self) -> str:
+        """Gives its fingerprint, which is worked out while the child loads, so that no request waits for it."""
+        text = self._fingerprint.text
+        self._child.wait_until_ready()
+        self._fingerprint.files.require_unchanged()
+        return text
+
     def _is_suspect(self, request_id: int) -> bool:
         return self._crashes[request_id] >= _CRASHES_TO_SUSPECT
 
@@ -132,11 +141,12 @@ class Supervisor:
             _log.warning("The engine process ended with status %s. Starting another.", self._child.process.returncode)
             attempts, pause = attempts + 1, min(_LONGEST_PAUSE_SECONDS, 2 * pause + 0.5)
             try:
+                self._fingerprint = self._fingerprint.renewed()
                 with self.lock:
                     if self._closed.is_set():
                         break
                     self._child = self._new_child()
-                self._child.wait_until_ready()
+                self.fingerprint = self._wait_for_model()
             except (OddsmithError, OSError) as error:
                 self._child.close()
                 if attempts >= _ATTEMPTS_BEFORE_GIVING_UP:

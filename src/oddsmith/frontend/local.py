@@ -8,6 +8,7 @@ from oddsmith.config import EngineArgs
 from oddsmith.decoding.request import Request
 from oddsmith.engine.core import EngineCore
 from oddsmith.engine.driver import Driver
+from oddsmith.engine.fingerprint import Fingerprint
 from oddsmith.engine.startup import configure, control_compiler, load_runner
 from oddsmith.engine.stream import Stream
 from oddsmith.frontend.frontend import Ask, Frontend
@@ -22,6 +23,7 @@ class LocalEngine:
         self.config, self.tokenizer = config, tokenizer = configure(args)
         compiler = control_compiler(config, tokenizer)
         self.frontend = Frontend(config, tokenizer, compiler)
+        self.fingerprint = Fingerprint(config, tokenizer)
         runner = load_runner(config)
         self.driver = Driver(lambda: EngineCore(config, runner, compiler))
         self._bulk_caller = self.frontend.new_caller()

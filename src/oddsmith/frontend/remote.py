@@ -9,6 +9,7 @@ from contextlib import suppress
 from oddsmith.config import EngineArgs
 from oddsmith.decoding.request import Request
 from oddsmith.engine.accumulator import Accumulator
+from oddsmith.engine.fingerprint import Fingerprint
 from oddsmith.engine.startup import configure, control_compiler
 from oddsmith.engine.supervisor import Supervisor
 from oddsmith.errors import EngineDeadError
@@ -40,8 +41,12 @@ class RemoteEngine:
         compiler.grammars.warm_up()
         self._frontend = Frontend(self.config, self.tokenizer, compiler)
         self._open: set[Accumulator] = set()
-        self.supervisor = Supervisor(self.config)
+        self.supervisor = Supervisor(self.config, Fingerprint(self.config, self.tokenizer))
         self.shutdown = weakref.finalize(self, self.supervisor.close)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.supervisor.fingerprint
 
     def check_health(self) -> None:
         if not self.supervisor.healthy:

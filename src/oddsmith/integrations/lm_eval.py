@@ -110,7 +110,7 @@ class OddsmithLM(TemplateLM):  # type: ignore[misc]
         return {
             "model_name": files.name,
             "model_revision": self._config.args.revision or "main",
-            "model_sha": files.commit or files.fingerprint(),
+            "model_sha": files.commit or files.stamp(),
             "model_dtype": self._config.backend.dtype,
         }
 

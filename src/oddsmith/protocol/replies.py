@@ -1,15 +1,12 @@
 """From outputs to response bodies. A whole response is built as a stream's one and only delta would be."""
 
-import functools
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-import oddsmith
 from oddsmith.base.json_data import JsonObject, json_safe
-from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import GenerationError
 from oddsmith.outputs import CompletionOutput, RequestOutput
 from oddsmith.protocol.logprobs import LogprobWriter, as_base64, prompt_fields
@@ -29,14 +26,8 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
     }
 
 
-def envelope(config: EngineConfig, id: str, model: str) -> JsonObject:
-    fingerprint = f"oddsmith-{_version()}-{config.backend.arithmetic}"
+def envelope(fingerprint: str, id: str, model: str) -> JsonObject:
     return {"id": id, "created": int(time.time()), "model": model, "system_fingerprint": fingerprint}
-
-
-@functools.cache
-def _version() -> str:
-    return oddsmith.__version__
 
 
 class Reply(ABC):

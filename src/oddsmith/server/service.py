@@ -73,7 +73,7 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._admitters, work)
 
     def _envelope(self, request_id: str | None, model: str | None) -> JsonObject:
-        return envelope(self.engine.config, request_id or uuid.uuid4().hex, model or self.names[0])
+        return envelope(self.engine.fingerprint, request_id or uuid.uuid4().hex, model or self.names[0])
 
     def _check_fan_out(self, sequences: int, param: str) -> None:
         if sequences > (limit := self.settings.max_sequences_per_request):

@@ -1,0 +1,90 @@
+"""The one name for all that decides an engine's results. It holds no path, and nothing about the machine."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+
+from oddsmith.base.json_data import JsonObject
+from oddsmith.base.options import changed, declared
+from oddsmith.checkpoints.digests import FileDigests
+from oddsmith.config import EngineArgs
+from oddsmith.engine.resolve import EngineConfig
+from oddsmith.text.tokenizer import Tokenizer
+
+PREFIX = "oddsmith-"
+# Keys of config.json that tell where and by what it was saved.
+_BOOKKEEPING = ("_name_or_path", "_commit_hash", "transformers_version")
+# These count by what they come to, so that two ways of asking for the same thing agree.
+_RESOLVED = {
+    *("revision", "tokenizer", "tokenizer_revision", "hf_overrides", "chat_template", "max_model_len"),
+    *("generation_config", "override_generation_config", "model_impl", "trust_remote_code"),
+    *("backend", "device", "dtype", "quantization", "activation_dtype", "kv_cache_dtype"),
+}
+# These decide which requests there are, and not what one gives. Each result reports its own seed.
+_BEFORE_A_REQUEST = {"seed", "max_logprobs", "max_beam_width", "max_result_bytes", "max_grammar_bytes"}
+
+
+class Fingerprint:
+    """Make it before the weights load. That costs nothing: files are read when a digest is first wanted."""
+
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        checkpoint = config.model.checkpoint
+        self._weight_files = checkpoint.files.weight_files()
+        self._tokenizer_file = checkpoint.tokenizer_file()
+        self.files = FileDigests([*self._weight_files, self._tokenizer_file])
+
+    def renewed(self) -> "Fingerprint":
+        """For a model that is about to load again."""
+        return Fingerprint(self._config, self._tokenizer) if self.files.changed_files() else self
+
+    @functools.cached_property
+    def text(self) -> str:
+        return f"{PREFIX}{self._config.backend.arithmetic}-{self.weights_digest[:16]}-{self._options_digest()[:8]}"
+
+    @property
+    def weight_file_digests(self) -> dict[Path, str]:
+        return {file: self.files.by_file[file] for file in self._weight_files}
+
+    @property
+    def weights_digest(self) -> str:
+        """Of the weights' files, and of the config that says how to read them."""
+        config = {key: value for key, value in self._config.model.checkpoint.config.items() if key not in _BOOKKEEPING}
+        return _digest({"files": list(self.weight_file_digests.values()), "config": config})
+
+    def _options_digest(self) -> str:
+        config, tokenizer = self._config, self._tokenizer
+        return _digest(
+            {
+                "tokenizer": self.files.by_file[self._tokenizer_file],
+                "special_tokens": [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token],
+                "chat_template": tokenizer.chat_template,
+                "eos_ids": config.eos_ids,
+                "sampling_defaults": config.sampling_defaults,
+                "context_length": config.context_length,
+                "through_transformers": config.model.architecture is None,
+                "options": _other_options(config.args),
+            }
+        )
+
+
+def decides_results(option: str) -> bool:
+    """Whether a request can give other results under another value of this engine option."""
+    declaration = declared(EngineArgs).get(option)
+    return declaration is not None and declaration.changes_results and option not in _BEFORE_A_REQUEST
+
+
+def _other_options(args: EngineArgs) -> JsonObject:
+    """Only those that were set, so that a new option moves no one's fingerprint."""
+    return {name: value for name, value in changed(args).items() if decides_results(name) and name not in _RESOLVED}
+
+
+def _spelled(value: object) -> str:
+    """A plugin's class is spelled as a command line names it."""
+    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else repr(value)
+
+
+def _digest(content: JsonObject) -> str:
+    with_text_keys = json.loads(json.dumps(content, default=_spelled))  # Mixed keys could not be sorted.
+    return hashlib.sha256(json.dumps(with_text_keys, sort_keys=True).encode()).hexdigest()
