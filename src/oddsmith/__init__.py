@@ -25,7 +25,7 @@ _NAMES = {
     "config": "AsyncEngineArgs EngineArgs",
     "llm_engine": "LLMEngine",
     "frontend.prompts": "TextPrompt TokensPrompt",
-    "errors": "EngineDeadError GenerationError InvalidRequestError ModelLoadError OddsmithError",
+    "errors": "EngineDeadError EnginePausedError GenerationError InvalidRequestError ModelLoadError OddsmithError",
     "llm": "LLM",
     "outputs": "BeamSearchOutput BeamSearchSequence CompletionOutput EngineStats FlatLogprobs LoglikelihoodOutput "
     "Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from oddsmith.base import checks as check
+from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.prompts import Prompt
@@ -81,3 +82,26 @@ class AsyncLLM:
         for ticket in [ticket for ticket, name in self._admitting.items() if name in names]:
             del self._admitting[ticket]
         self._engine.abort(names)
+
+    @property
+    def weight_version(self) -> int:
+        return self._engine.weight_version
+
+    async def update_weights(self, source: WeightSource) -> int:
+        """As `LLM.update_weights`. Open requests first end under the old weights, and new ones wait for the new."""
+        return await self._engine.control.update_weights(source)
+
+    async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Aborts the open requests, waits for them or keeps them frozen. Only "keep" lets new ones queue."""
+        await self._engine.control.pause(mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        self._engine.control.resume()
+
+    async def is_paused(self) -> bool:
+        return self._engine.control.is_paused
+
+    async def reset_prefix_cache(self) -> bool:
+        """Later requests find nothing that earlier ones computed. Those that are open go on."""
+        self._engine.control.reset_prefix_cache()
+        return True

@@ -29,6 +29,10 @@ class EngineDeadError(OddsmithError, RuntimeError):
     """The engine process is not running: it is being restarted, cannot be, or has been shut down."""
 
 
+class EnginePausedError(OddsmithError, RuntimeError):
+    """Generation is paused. The request may be sent again once it has been resumed."""
+
+
 def first_line(error: BaseException | str, limit: int = 300) -> str:
     """A library's message, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

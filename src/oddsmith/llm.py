@@ -11,6 +11,7 @@ from tqdm import tqdm
 from oddsmith.analysis.passages import Passage
 from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
+from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatOptions, chat_prompt
@@ -59,6 +60,19 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         with self._lock:
             return self.llm_engine.reset_prefix_cache()
+
+    @property
+    def weight_version(self) -> int:
+        """How many updates the weights have had."""
+        return self.llm_engine.weight_version
+
+    def update_weights(self, source: WeightSource) -> int:
+        """Takes a folder, or (name, tensor) pairs under Transformers' names, and gives the new `weight_version`.
+
+        Tensors that are left out stay as they are. If this raises, all do.
+        """
+        with self._lock:
+            return self.llm_engine.update_weights(source)
 
     def generate(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from oddsmith.base import checks as check
+from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.frontend import Ask
@@ -78,6 +79,14 @@ class LLMEngine:
     def reset_prefix_cache(self) -> bool:
         """Forgets every cached prefix, unless requests are running. Says whether it did."""
         return self._engine.reset_prefix_cache()
+
+    @property
+    def weight_version(self) -> int:
+        return self._engine.fingerprint.weights.version
+
+    def update_weights(self, source: WeightSource) -> int:
+        """As `LLM.update_weights`. It is refused while requests are unfinished."""
+        return self._engine.update_weights(source)
 
     def get_stats(self) -> EngineStats:
         """As of the last step or change. Any thread may ask."""

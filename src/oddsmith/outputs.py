@@ -94,6 +94,8 @@ class RequestOutput(_Shown):
     error: str | None = None
     """Why the request failed, if it did."""
     lora_request: None = None
+    weight_version: int | None = None
+    """How many updates the weights that gave it had had. None if it was aborted before it reached them."""
 
 
 @dataclass(repr=False)

@@ -128,6 +128,8 @@ def rows_of(weight: Weight, rows: Indexes) -> Weight:
 
 
 def are_copies(one: Weight, other: Weight) -> bool:
+    if one is other:
+        return True
     if one.format != other.format or not np.array_equal(one.data, other.data):
         return False
     return not isinstance(one, GroupedWeight) or np.array_equal(one.widened(), other.widened())

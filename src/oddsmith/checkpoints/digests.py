@@ -1,13 +1,16 @@
 """The SHA-256 digests of a model's files, which are read only when they are first asked for."""
 
+import copy
 import functools
+import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from oddsmith.base.files import digest
 from oddsmith.base.machine import usable_cores
+from oddsmith.checkpoints.overlay import KeptTensor, as_weight
 from oddsmith.errors import ModelLoadError
 
 
@@ -25,6 +28,11 @@ class FileDigests:
         self.require_unchanged()
         return digests
 
+    def only(self, file: Path) -> "FileDigests":
+        part = copy.copy(self)  # With the digests, if they have been read.
+        part._stamps = {file: self._stamps[file]}  # noqa: SLF001
+        return part
+
     def changed_files(self) -> list[Path]:
         return [file for file, stamp in self._stamps.items() if _stamp(file) != stamp]
 
@@ -34,6 +42,19 @@ class FileDigests:
                 f"{changed[0]} has changed or gone since the model began to load, so it cannot give the model's "
                 "fingerprint. Load the model again, or read its fingerprint before the files change."
             )
+
+
+def tensor_digests(tensors: Mapping[str, KeptTensor]) -> dict[str, str]:
+    """Of their formats and values. A tensor with two names is read once."""
+    distinct = list(set(tensors.values()))
+    with ThreadPoolExecutor(usable_cores(), "oddsmith-digest") as threads:
+        digests = dict(zip(distinct, threads.map(_tensor_digest, distinct), strict=True))
+    return {name: digests[tensor] for name, tensor in tensors.items()}
+
+
+def _tensor_digest(tensor: KeptTensor) -> str:
+    weight = as_weight(tensor)
+    return f"{weight.format} {hashlib.sha256(weight.data.data).hexdigest()}"
 
 
 def _stamp(file: Path) -> tuple[int, int, int] | None:

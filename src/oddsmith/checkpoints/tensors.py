@@ -18,15 +18,24 @@ _PARTS = {"": "weight", "_bias": "bias", "_blocks": "weight_blocks", "_scales": 
 _MAX_STACK = 4096
 
 
-def _unstacked(stored: StoredTensor) -> Iterator[StoredTensor]:
+def stored_tensors(files: Sequence[Path]) -> Iterator[StoredTensor]:
+    for file in files:
+        yield from pytorch_file.tensors_in(file) if file.suffix == ".bin" else tensors_in(file)
+
+
+def names_in_stack(name: str, shape: tuple[int, ...]) -> list[str] | None:
     """Experts that share a tensor, along its first axis, are named as if each were a module of its own."""
-    stack = _STACK.fullmatch(stored.name)
-    if not (stack and stored.is_readable and len(stored.shape) > 1 and stored.shape[0] <= _MAX_STACK):
-        yield stored
-        return
-    for number in range(stored.shape[0]):
-        name = f"{stack['experts']}.{number}.{stack['module']}.{_PARTS[stack['part']]}"
-        yield stored.slice(number)._replace(name=name)
+    stack = _STACK.fullmatch(name)
+    if not (stack and len(shape) > 1 and shape[0] <= _MAX_STACK):
+        return None
+    return [f"{stack['experts']}.{number}.{stack['module']}.{_PARTS[stack['part']]}" for number in range(shape[0])]
+
+
+def _unstacked(stored: StoredTensor) -> list[StoredTensor]:
+    names = names_in_stack(stored.name, stored.shape)
+    if names is None or not stored.is_readable:
+        return [stored]
+    return [stored.slice(number)._replace(name=name) for number, name in enumerate(names)]
 
 
 class Tensors:
@@ -34,10 +43,9 @@ class Tensors:
         self._scheme = scheme
         self._took_quantized = False
         self._unread: dict[str, StoredTensor] = {}
-        for file in files:
-            for stored in pytorch_file.tensors_in(file) if file.suffix == ".bin" else tensors_in(file):
-                name = functools.reduce(str.removeprefix, prefixes, stored.name)
-                self._unread |= {each.name: each for each in _unstacked(stored._replace(name=name))}
+        for stored in stored_tensors(files):
+            name = functools.reduce(str.removeprefix, prefixes, stored.name)
+            self._unread |= {each.name: each for each in _unstacked(stored._replace(name=name))}
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread or self._is_quantized(name)

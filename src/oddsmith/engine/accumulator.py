@@ -83,6 +83,7 @@ class Accumulator:
     ) -> None:
         self.request, self.name = request, name
         self.finished = False
+        self.weight_version: int | None = None
         self._token_bytes = token_bytes if request.params.detokenize else None
         self._on_readable = on_readable
         self._kind = request.params.output_kind
@@ -154,6 +155,7 @@ class Accumulator:
             num_cached_tokens=start.num_cached_tokens,
             seed=request.seed,
             error=self._error,
+            weight_version=self.weight_version,
         )
         self._unread.clear()
         self._has_been_read, self._read_to_end = True, self.finished

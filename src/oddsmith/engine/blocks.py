@@ -42,8 +42,9 @@ def _key(domain: bytes, value: bytes) -> bytes:
     return hashlib.sha256(domain + b"\0" + value).digest()
 
 
-def shared_root(salt: str | None) -> bytes:
-    return _key(b"unsalted", b"") if salt is None else _key(b"salt", salt.encode())
+def shared_root(salt: str | None, epoch: int = 0) -> bytes:
+    """Nothing from one epoch can be found in another."""
+    return _key(b"unsalted %d" % epoch, b"") if salt is None else _key(b"salt %d" % epoch, salt.encode())
 
 
 def private_root(request_id: int) -> bytes:

@@ -6,11 +6,12 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from oddsmith.checkpoints.overlay import Parameters, Weights
 from oddsmith.decoding.request import Request
 from oddsmith.engine.deltas import Delta
 from oddsmith.engine.messages import Abort, Refuse, Submit, Update
@@ -26,7 +27,9 @@ def _is_slow_to_compile(params: SamplingParams) -> bool:
 
 
 class Child:
-    def __init__(self, pickled_config: bytes, idle: EngineStats, has_requests: Callable[[], bool]) -> None:
+    def __init__(
+        self, pickled_config: bytes, weights: Weights, idle: EngineStats, has_work: Callable[[], bool]
+    ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "oddsmith.engine.process", str(theirs.fileno())]
@@ -34,23 +37,24 @@ class Child:
             self.process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
             )
-        self._watchdog = Watchdog(self.process, has_requests)
+        self._watchdog = Watchdog(self.process, has_work)
         self._connection = Connection(ours.detach())
         self._sender = ThreadPoolExecutor(1)  # So that a full socket blocks no caller.
         self._update = Update([], idle)
-        self._send((sys.path, os.getpid(), pickled_config))
+        self.send((sys.path, os.getpid(), pickled_config, weights))
 
     @property
     def is_running(self) -> bool:
         return self.process.poll() is None and not self._watchdog.is_stopped()
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self) -> Parameters:
         try:
-            error = self._connection.recv()
+            answer: Parameters | Exception = self._connection.recv()
         except (EOFError, OSError):
-            error = EngineDeadError(f"The engine process ended as it started, with status {self.process.wait()}.")
-        if error:
-            raise error
+            answer = EngineDeadError(f"The engine process ended as it started, with status {self.process.wait()}.")
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def wait_for_step(self) -> bool:
         """False if the process has ended instead."""
@@ -67,16 +71,20 @@ class Child:
             group = list(sharing)
             ids = [request.id for request in group]
             try:
-                self._send(Submit(ids, pickle.dumps(group), _is_slow_to_compile(group[0].params)))
+                self.send(Submit(ids, pickle.dumps(group), _is_slow_to_compile(group[0].params)))
             except InvalidRequestError as error:  # A processor's closure has changed since admission.
-                self._send(Refuse(ids, str(error)))
+                self.send(Refuse(ids, str(error)))
 
     def abort(self, request_ids: list[int]) -> None:
-        self._send(Abort(request_ids))
+        self.send(Abort(request_ids))
 
     def step(self) -> list[Delta]:
         """Of the step that was last waited for."""
         return self._update.deltas
+
+    def answers(self) -> Sequence[object]:
+        """That came with that step."""
+        return self._update.answers
 
     def stats(self) -> EngineStats:
         return self._update.stats
@@ -88,6 +96,6 @@ class Child:
         self._sender.shutdown(cancel_futures=True)
         self._connection.close()
 
-    def _send(self, message: object) -> None:
+    def send(self, message: object) -> None:
         with suppress(RuntimeError):  # The process has been closed, or the interpreter is exiting.
             self._sender.submit(self._connection.send, message)

@@ -36,6 +36,7 @@ class EngineCore:
         self._scheduler = Scheduler(Cache[Continuation](config.num_blocks, config.footprint), args.max_num_seqs)
         self._speculator = Speculator(self._scheduler, args.num_speculative_tokens, config.vocab_size)
         self._requests: dict[int, ActiveRequest] = {}
+        self._epoch = 0
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -53,6 +54,10 @@ class EngineCore:
             if active := self._requests.pop(request_id, None):
                 for sequence in active.sequences.values():
                     self._scheduler.remove(sequence)
+
+    def forget_prefixes(self) -> None:
+        """Later requests find nothing of what earlier ones have computed, or are still to."""
+        self._epoch += 1
 
     def step(self) -> list[Delta]:
         schedule = self._scheduler.schedule()
@@ -79,9 +84,10 @@ class EngineCore:
         """Whose blocks it may share, and how many of its tokens stay in the prefix cache."""
         if request.params.skip_reading_prefix_cache or not self._caches_prefixes:
             return private_root(request.id), 0  # Its own samples still share.
+        root = shared_root(request.cache_salt, self._epoch)
         if request.params.use_beam_search:
-            return shared_root(request.cache_salt), len(request.prompt_ids)  # Dead beams would flush the cache.
-        return shared_root(request.cache_salt), math.inf
+            return root, len(request.prompt_ids)  # Dead beams would flush the cache.
+        return root, math.inf
 
     def _active(self, continuation: Continuation) -> ActiveRequest:
         return self._requests[continuation.request.id]

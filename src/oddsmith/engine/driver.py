@@ -26,8 +26,8 @@ class Driver:
     Results repeat, so a core never needs repair: a new one is given the open requests again.
     """
 
-    def __init__(self, new_core: Callable[[], Core]) -> None:
-        self._new_core, self._core = new_core, new_core()
+    def __init__(self, new_core: Callable[[], Core], weight_version: Callable[[], int] = lambda: 0) -> None:
+        self._new_core, self._core, self._weight_version = new_core, new_core(), weight_version
         self._interrupted = False
         self.open: dict[int, Accumulator] = {}
         """By request id, oldest first."""
@@ -36,6 +36,8 @@ class Driver:
 
     def submit(self, accumulators: list[Accumulator]) -> None:
         with self._changing():
+            for accumulator in accumulators:
+                accumulator.weight_version = self._weight_version()
             self.open |= {accumulator.request.id: accumulator for accumulator in accumulators}
             self._core.submit([accumulator.request for accumulator in accumulators])
 
@@ -63,6 +65,15 @@ class Driver:
         self._core = self._new_core()
         self._core.submit([accumulator.request for accumulator in self.open.values()])
         self.stats, self._interrupted = self._core.stats(), False
+
+    @contextmanager
+    def between_cores(self) -> Iterator[None]:
+        """For a change after which the core is of no use, whether or not it succeeds."""
+        self._interrupted = True
+        try:
+            yield
+        finally:
+            self.restart()
 
     def _withdraw(self, ids: list[int]) -> None:
         if ids := [id for id in ids if self.open.pop(id, None)]:

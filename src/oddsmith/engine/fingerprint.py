@@ -1,5 +1,6 @@
 """The one name for all that decides an engine's results. It holds no path, and nothing about the machine."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -7,9 +8,11 @@ from pathlib import Path
 
 from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import changed, declared
-from oddsmith.checkpoints.digests import FileDigests
+from oddsmith.checkpoints.digests import FileDigests, tensor_digests
+from oddsmith.checkpoints.overlay import Weights
 from oddsmith.config import EngineArgs
 from oddsmith.engine.resolve import EngineConfig
+from oddsmith.errors import ModelLoadError
 from oddsmith.text.tokenizer import Tokenizer
 
 PREFIX = "oddsmith-"
@@ -28,30 +31,46 @@ _BEFORE_A_REQUEST = {"seed", "max_logprobs", "max_beam_width", "max_result_bytes
 class Fingerprint:
     """Make it before the weights load. That costs nothing: files are read when a digest is first wanted."""
 
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer) -> None:
-        self._config, self._tokenizer = config, tokenizer
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, weights: Weights | None = None) -> None:
+        self._config, self._tokenizer, self.weights = config, tokenizer, weights or Weights()
         checkpoint = config.model.checkpoint
-        self._weight_files = checkpoint.files.weight_files()
+        self._weight_files = checkpoint.files.weight_files() if self.weights.reads_checkpoint else []
         self._tokenizer_file = checkpoint.tokenizer_file()
         self.files = FileDigests([*self._weight_files, self._tokenizer_file])
 
     def renewed(self) -> "Fingerprint":
         """For a model that is about to load again."""
-        return Fingerprint(self._config, self._tokenizer) if self.files.changed_files() else self
+        if self.weights.version and (changed := self.changed_weight_files()):
+            raise ModelLoadError(f"{changed[0]} has changed or gone, and it held the tensors that no update replaced.")
+        return Fingerprint(self._config, self._tokenizer, self.weights) if self.files.changed_files() else self
+
+    def updated(self, weights: Weights) -> "Fingerprint":
+        """For the same model under these."""
+        other = copy.copy(self)
+        vars(other).pop("text", None)
+        other.weights = weights
+        if not weights.reads_checkpoint:
+            other.files = self.files.only(self._tokenizer_file)
+        return other
+
+    def changed_weight_files(self) -> list[Path]:
+        return [file for file in self.files.changed_files() if file in self._weight_files]
 
     @functools.cached_property
     def text(self) -> str:
-        return f"{PREFIX}{self._config.backend.arithmetic}-{self.weights_digest[:16]}-{self._options_digest()[:8]}"
+        text = f"{PREFIX}{self._config.backend.arithmetic}-{self.weights_digest[:16]}-{self._options_digest()[:8]}"
+        return f"{text}-v{self.weights.version}" if self.weights.version else text
 
     @property
     def weight_file_digests(self) -> dict[Path, str]:
-        return {file: self.files.by_file[file] for file in self._weight_files}
+        return {file: self.files.by_file[file] for file in self._weight_files if self.weights.reads_checkpoint}
 
     @property
     def weights_digest(self) -> str:
-        """Of the weights' files, and of the config that says how to read them."""
+        """Of the weights' files, the tensors that updates have replaced, and the config that says how to read them."""
         config = {key: value for key, value in self._config.model.checkpoint.config.items() if key not in _BOOKKEEPING}
-        return _digest({"files": list(self.weight_file_digests.values()), "config": config})
+        replaced = {"replaced": tensor_digests(self.weights.replaced)} if self.weights.version else {}
+        return _digest({"files": list(self.weight_file_digests.values()), "config": config, **replaced})
 
     def _options_digest(self) -> str:
         config, tokenizer = self._config, self._tokenizer

@@ -1,7 +1,9 @@
 """What passes between a parent and its engine process."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from oddsmith.checkpoints.overlay import Weights
 from oddsmith.engine.deltas import Delta
 from oddsmith.outputs import EngineStats
 
@@ -24,6 +26,28 @@ class Refuse(NamedTuple):
     reason: str
 
 
+class Freeze(NamedTuple):
+    """A frozen engine takes commands, and computes nothing."""
+
+    frozen: bool
+
+
+class ForgetPrefixes(NamedTuple):
+    pass
+
+
+class LoadWeights(NamedTuple):
+    """For when no request is open. It is answered with the model's parameters."""
+
+    weights: Weights
+
+
+class Ping(NamedTuple):
+    """It is answered once all that came before it has been done."""
+
+
 class Update(NamedTuple):
     deltas: list[Delta]
     stats: EngineStats
+    answers: Sequence[object] = ()
+    """For each command that has one, in order: its result or its error."""

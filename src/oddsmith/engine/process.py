@@ -1,26 +1,32 @@
 """The core in a child process. Run as `python -m oddsmith.engine.process FD`, where FD is a socket to the parent.
 
-The parent sends the engine's config, then `Submit` and `Abort` commands. The child answers with None once it is ready
-(or with the error that stopped it), then with an `Update` after each step.
+The parent sends the engine's config and weights, then the commands of messages.py. The child answers with the model's
+parameters once it is ready (or with the error that stopped it), then with an `Update` after each step.
 """
 
 import os
 import pickle
 import queue
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
+from oddsmith.checkpoints.overlay import Parameters, Weights
 from oddsmith.decoding.request import Request
 from oddsmith.engine.core import EngineCore
 from oddsmith.engine.deltas import Delta
-from oddsmith.engine.messages import Abort, Refuse, Submit, Update
+from oddsmith.engine.loaded_model import LoadedModel
+from oddsmith.engine.messages import Abort, ForgetPrefixes, Freeze, LoadWeights, Ping, Refuse, Submit, Update
 from oddsmith.engine.resolve import EngineConfig
-from oddsmith.engine.startup import control_compiler, load_runner
+from oddsmith.engine.startup import control_compiler
+from oddsmith.engine.weight_stores import files_of
 from oddsmith.errors import ModelLoadError, OddsmithError, first_line
+
+_update_folders: set[Path] = set()
 
 
 class _Compiled(NamedTuple):
@@ -28,23 +34,32 @@ class _Compiled(NamedTuple):
 
 
 class _CoreServer:
-    def __init__(self, config: EngineConfig, connection: Connection, inbox: "queue.SimpleQueue[object]") -> None:
+    def __init__(
+        self, config: EngineConfig, weights: Weights, connection: Connection, inbox: "queue.SimpleQueue[object]"
+    ) -> None:
         self._compiler = control_compiler(config, config.model.checkpoint.load_tokenizer())
-        self._core = EngineCore(config, load_runner(config), self._compiler, always_streams=True)
+        self._config, self.model = config, LoadedModel(config, weights)
+        self._core = self._new_core()
         self._compiler.grammars.warm_up()
         self._connection, self._inbox = connection, inbox
         self._compiling: set[int] = set()
         self._refusals: list[Delta] = []
+        self._answers: list[object] = []
+        self._frozen = False
         self._helpers = ThreadPoolExecutor(4)
 
     def serve(self) -> None:
         while True:
-            if not len(self._core):
+            if self._frozen or not len(self._core):
                 self._handle(self._inbox.get())
             while not self._inbox.empty():
                 self._handle(self._inbox.get())
-            deltas, self._refusals = [*self._refusals, *self._core.step()], []
-            self._connection.send(Update(deltas, self._core.stats()))
+            deltas = [] if self._frozen else self._core.step()
+            self._connection.send(Update([*self._refusals, *deltas], self._core.stats(), self._answers))
+            self._refusals, self._answers = [], []
+
+    def _new_core(self) -> EngineCore:
+        return EngineCore(self._config, self.model.runner(), self._compiler, always_streams=True)
 
     def _handle(self, message: object) -> None:
         match message:
@@ -64,6 +79,24 @@ class _CoreServer:
             case Abort(ids):
                 self._compiling.difference_update(ids)
                 self._core.abort(ids)
+            case Freeze(frozen):
+                self._frozen = frozen
+            case ForgetPrefixes():
+                self._core.forget_prefixes()
+            case LoadWeights(weights):
+                self._answers.append(self._load(weights))
+            case Ping():
+                self._answers.append(None)
+
+    def _load(self, weights: Weights) -> Parameters | OddsmithError:
+        _update_folders.update(file.parent for file in files_of(weights))
+        try:
+            self.model.replace_weights(weights)
+        except Exception as error:
+            return _as_load_error(error)
+        finally:
+            self._core = self._new_core()
+        return self.model.parameters
 
     def _compile(self, message: Submit) -> _Compiled | Refuse:
         """The compiler keeps the controls, for the core to find."""
@@ -75,6 +108,10 @@ class _CoreServer:
         return _Compiled(requests)
 
 
+def _as_load_error(error: Exception) -> OddsmithError:
+    return error if isinstance(error, OddsmithError) else ModelLoadError(first_line(error))
+
+
 def _listen(connection: Connection, inbox: "queue.SimpleQueue[object]", parent: int) -> None:
     """Ends the process when the parent goes, whatever the engine is doing."""
     try:
@@ -82,24 +119,34 @@ def _listen(connection: Connection, inbox: "queue.SimpleQueue[object]", parent: 
             if connection.poll(1):
                 inbox.put(connection.recv())
     finally:
-        os._exit(0)
+        _end()
+
+
+def _end() -> NoReturn:
+    """The parent has gone. If it was killed, it has left its copies of updated weights behind."""
+    for folder in list(_update_folders):
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
 
 
 def main() -> None:
     # The engine takes the GIL back after every op; a helper thread must not keep it for the default 5 ms.
     sys.setswitchinterval(1e-4)
     connection, inbox = Connection(int(sys.argv[1])), queue.SimpleQueue[object]()
-    sys.path[:], parent, config = connection.recv()
+    sys.path[:], parent, config, weights = connection.recv()
+    _update_folders.update(file.parent for file in files_of(weights))
     threading.Thread(target=_listen, args=(connection, inbox, parent), daemon=True).start()
     try:
-        server = _CoreServer(pickle.loads(config), connection, inbox)
+        server = _CoreServer(pickle.loads(config), weights, connection, inbox)
     except Exception as error:
-        connection.send(error if isinstance(error, OddsmithError) else ModelLoadError(first_line(error)))
+        connection.send(_as_load_error(error))
         return
-    connection.send(None)
+    connection.send(server.model.parameters)
     server.serve()
 
 
 if __name__ == "__main__":
-    with suppress(ConnectionError, EOFError):  # The parent has gone.
+    try:
         main()
+    except (ConnectionError, EOFError):
+        _end()

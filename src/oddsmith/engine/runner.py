@@ -36,6 +36,10 @@ class Runner:
         self.scores = ScoreCache(blocks)
         self.slice_rows = max(_MIN_SLICE_ROWS, executor.logits_bytes // (4 * vocab_size))
 
+    def close(self) -> None:
+        """Frees the cache at once, though a core may still hold the runner."""
+        del self._executor, self.scores
+
     def run(self, schedule: Schedule[Source], touched_pages: int) -> None:
         self._executor.prepare(touched_pages, schedule.copies)
         for source, target in schedule.copies:

@@ -3,13 +3,12 @@
 import dataclasses
 import logging
 
-from oddsmith.backends.choice import create_backend, probe_hardware
+from oddsmith.backends.choice import probe_hardware
 from oddsmith.base.options import freeze
 from oddsmith.checkpoints.checkpoint import open_checkpoint
 from oddsmith.config import EngineArgs
 from oddsmith.decoding.compiler import ControlCompiler
 from oddsmith.engine.resolve import EngineConfig, ModelFacts, resolve
-from oddsmith.engine.runner import Runner
 from oddsmith.models.source import choose_source
 from oddsmith.text.tokenizer import Tokenizer
 
@@ -37,10 +36,3 @@ def configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
 
 def control_compiler(config: EngineConfig, tokenizer: Tokenizer) -> ControlCompiler:
     return ControlCompiler(tokenizer, config.vocab_size, config.eos_ids, config.args)
-
-
-def load_runner(config: EngineConfig) -> Runner:
-    backend = create_backend(config.backend)
-    network = config.model.load(backend, config.args)
-    executor = backend.executor(network, config.paging, config.num_blocks)
-    return Runner(executor, backend.sampler, config.vocab_size, config.num_blocks)

@@ -9,8 +9,12 @@ from oddsmith.decoding.request import Request
 from oddsmith.engine.core import EngineCore
 from oddsmith.engine.driver import Driver
 from oddsmith.engine.fingerprint import Fingerprint
-from oddsmith.engine.startup import configure, control_compiler, load_runner
+from oddsmith.engine.loaded_model import LoadedModel
+from oddsmith.engine.startup import configure, control_compiler
 from oddsmith.engine.stream import Stream
+from oddsmith.engine.weight_stores import MemoryStore
+from oddsmith.engine.weight_updates import next_version
+from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.frontend import Ask, Frontend
 from oddsmith.outputs import RequestOutput
 from oddsmith.sampling_params import RequestOutputKind
@@ -23,11 +27,32 @@ class LocalEngine:
         self.config, self.tokenizer = config, tokenizer = configure(args)
         compiler = control_compiler(config, tokenizer)
         self.frontend = Frontend(config, tokenizer, compiler)
-        self.fingerprint = Fingerprint(config, tokenizer)
-        runner = load_runner(config)
-        self.driver = Driver(lambda: EngineCore(config, runner, compiler))
+        self._fingerprint = self._next_fingerprint = Fingerprint(config, tokenizer)
+        self._model = model = LoadedModel(config, self._fingerprint.weights)
+        self.driver = Driver(lambda: EngineCore(config, model.runner(), compiler), lambda: model.weights.version)
         self._bulk_caller = self.frontend.new_caller()
         self._names = map(str, itertools.count())
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Of the weights that are loaded, wherever Ctrl-C has struck an update."""
+        is_loaded = self._next_fingerprint.weights is self._model.weights
+        return self._next_fingerprint if is_loaded else self._fingerprint
+
+    def update_weights(self, source: object) -> int:
+        if self.driver.open:
+            raise InvalidRequestError(
+                "Requests are unfinished, and none may see two versions of the weights. Finish or abort them first."
+            )
+        self._fingerprint = self.fingerprint
+        new = next_version(self.config, self._fingerprint, self._model.parameters, source, MemoryStore())
+        try:
+            self._next_fingerprint = new
+            with self.driver.between_cores():
+                self._model.replace_weights(new.weights)
+        finally:
+            self._fingerprint = self._next_fingerprint = self.fingerprint  # The other's tensors are freed.
+        return new.weights.version
 
     def stream(self) -> Stream:
         return Stream(self.driver, self.tokenizer.token_bytes)

@@ -13,6 +13,7 @@ from oddsmith.engine.fingerprint import Fingerprint
 from oddsmith.engine.startup import configure, control_compiler
 from oddsmith.engine.supervisor import Supervisor
 from oddsmith.errors import EngineDeadError
+from oddsmith.frontend.control import Control
 from oddsmith.frontend.frontend import Ask, Frontend
 from oddsmith.outputs import RequestOutput
 
@@ -42,11 +43,16 @@ class RemoteEngine:
         self._frontend = Frontend(self.config, self.tokenizer, compiler)
         self._open: set[Accumulator] = set()
         self.supervisor = Supervisor(self.config, Fingerprint(self.config, self.tokenizer))
-        self.shutdown = weakref.finalize(self, self.supervisor.close)
+        self.control = Control(self.config, self.supervisor)
+        self.shutdown = weakref.finalize(self, self.control.close)
+
+    @property
+    def weight_version(self) -> int:
+        return self.supervisor.version.weights.version
 
     @property
     def fingerprint(self) -> str:
-        return self.supervisor.fingerprint
+        return self.supervisor.fingerprints[self.weight_version]
 
     def check_health(self) -> None:
         if not self.supervisor.healthy:
@@ -54,6 +60,7 @@ class RemoteEngine:
 
     def admit(self, asks: Sequence[Ask], tokenization: Mapping[str, object] | None = None) -> list[Request]:
         """This can take long, so it belongs on a thread."""
+        self.control.require_admitting()
         requests = self._frontend.admit(asks, tokenization)
         for params in {id(request.params): request.params for request in requests}.values():
             pickle.dumps(params)  # What cannot be sent is refused now.

@@ -43,6 +43,13 @@ class Architecture:
     output: str = "lm_head"
     unused: tuple[str, ...]
     """Patterns for the names of tensors that some checkpoints hold and nothing needs."""
+    renamed: tuple[tuple[str, str], ...] = ()
+    """Parts of the names of Transformers' parameters, each with what checkpoints have in its place."""
+
+    @property
+    def table_names(self) -> tuple[str, str]:
+        """Of the embedding and the output layer."""
+        return f"{self.embedding}.weight", f"{self.output}.weight"
 
     @property
     def size(self) -> ModelSize:

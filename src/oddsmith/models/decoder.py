@@ -13,6 +13,7 @@ class Decoder:
         loader, width = Loader(backend, tensors, model.norms, model.branch_scale), model.hidden_size
         # The largest tensors go first, while there is most room for a second copy of one.
         self._embedding, output = _load_vocabulary(backend, model, tensors)
+        self.is_tied = self._embedding is output
         self._positions = None
         if name := model.position_embedding:
             self._positions = loader.linear(Projection({name: model.context_length}, width), exact=True)
@@ -51,7 +52,7 @@ class Decoder:
 
 def _load_vocabulary(backend: Backend, model: Architecture, tensors: TensorSource) -> tuple[Linear, Linear]:
     """The embedding and the output layer. A tied pair may be stored under either name, or under both."""
-    names = [f"{model.embedding}.weight", f"{model.output}.weight"]
+    names = list(model.table_names)
     if model.tied:
         names = [name for name in names if name in tensors] or names
     tables = [tensors.take(name, model.vocab_size, model.hidden_size) for name in names]

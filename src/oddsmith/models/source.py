@@ -1,14 +1,17 @@
 """Chooses what will run a model, and learns its size before any weight is read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from oddsmith.backends.choice import require_torch_extra
 from oddsmith.backends.interface import Backend, Network
 from oddsmith.base.checks import refuse, shown
+from oddsmith.base.json_data import JsonObject
 from oddsmith.checkpoints.checkpoint import Checkpoint
 from oddsmith.checkpoints.gguf.tensors import GgufTensors, InterleavedHeads
+from oddsmith.checkpoints.overlay import OverlaidTensors, Parameters, Weights
 from oddsmith.checkpoints.quantization import Quantization
 from oddsmith.checkpoints.quantized import Scheme, read_scheme, require_unquantized
+from oddsmith.checkpoints.tensor_source import TensorSource
 from oddsmith.checkpoints.tensors import Tensors
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
@@ -48,15 +51,29 @@ class ModelSource:
         stored = sum(file.stat().st_size for file in self.checkpoint.files.weight_files())
         return 4 * self.size.weights if self.scheme and self.scheme.widened_formats else stored
 
-    def load(self, backend: Backend, args: EngineArgs) -> Network:
-        if self.architecture is not None and self.checkpoint.files.is_gguf:
-            return Decoder(backend, self.architecture, GgufTensors(self.checkpoint.files.gguf(), self.interleaved))
-        if self.architecture is not None:
-            tensors = Tensors(self.checkpoint.files.weight_files(), self.architecture.prefixes, self.scheme)
-            return Decoder(backend, self.architecture, tensors)
-        from oddsmith.models.transformers_model import TransformersFiles
+    def load(self, backend: Backend, args: EngineArgs, weights: Weights) -> tuple[Network, Parameters]:
+        if (model := self.architecture) is None:
+            from oddsmith.models.transformers_model import TransformersFiles
 
-        return TransformersFiles(self.checkpoint.files, args).load(backend, self.size)
+            return TransformersFiles(self.checkpoint.files, args).load(backend, self.size, weights)
+        tensors = OverlaidTensors(lambda: self._tensors(model), weights)
+        decoder = Decoder(backend, model, tensors)
+        return decoder, replace(tensors.taken, tied=[model.table_names] if decoder.is_tied else [])
+
+    def is_described_by(self, config: JsonObject, args: EngineArgs) -> bool:
+        """Whether that config.json computes the same from the same weights, however it is spelled or wrapped."""
+        if self.architecture is None:
+            from oddsmith.models.transformers_model import TransformersFiles
+
+            return TransformersFiles(self.checkpoint.files, args).are_alike(self.checkpoint.config, config)
+        both = self.architecture, families.describe(ModelConfig(config, args.max_model_len))
+        ours, theirs = (replace(model, prefixes=(), unused=(), context_length=0) for model in both)
+        return ours == theirs
+
+    def _tensors(self, model: Architecture) -> TensorSource:
+        if self.checkpoint.files.is_gguf:
+            return GgufTensors(self.checkpoint.files.gguf(), self.interleaved)
+        return Tensors(self.checkpoint.files.weight_files(), model.prefixes, self.scheme)
 
 
 def choose_source(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:

@@ -1,7 +1,9 @@
 """Any decoder of Transformers', run on the engine's paged cache through its attention interface."""
 
+import copy
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -12,10 +14,12 @@ from torch import Tensor
 
 from oddsmith.backends.interface import AttentionShape, Backend, Batch, Span
 from oddsmith.backends.paging import BLOCK_SIZE, CacheLayout, Formats, KVPages, lay_out
-from oddsmith.backends.torch.backend import TorchBackend
+from oddsmith.backends.torch.backend import TorchBackend, as_tensor
 from oddsmith.backends.torch.step import TorchStep
+from oddsmith.backends.weights import are_copies
 from oddsmith.base.json_data import JsonObject
 from oddsmith.checkpoints.files import ModelFiles
+from oddsmith.checkpoints.overlay import Parameters, Weights, as_weight
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError, first_line
 from oddsmith.models.architecture import ModelSize
@@ -23,6 +27,8 @@ from oddsmith.models.architecture import ModelSize
 _PreTrainedModel: TypeAlias = Any
 _ATTENTION = "oddsmith"
 _TRIAL_TOKENS = 12
+# Keys of a config that saving or training changes, and that no result depends on.
+_BOOKKEEPING = ("_name_or_path", "dtype", "transformers_version", "use_cache")
 
 
 def _cannot_run(reason: str) -> ModelLoadError:
@@ -64,7 +70,14 @@ class TransformersFiles:
                 shell = transformers.AutoModelForCausalLM.from_config(self._config, trust_remote_code=self._trust)
             return _size(shell)
 
-    def load(self, backend: Backend, size: ModelSize) -> "TransformersModel":
+    def are_alike(self, *configs: JsonObject) -> bool:
+        """As this model's class reads them, so no other code runs."""
+        with _in_one_line():
+            one, other = (type(self._config).from_dict(copy.deepcopy(config)).to_dict() for config in configs)
+        differing = {key for key in one | other if one.get(key) != other.get(key)}
+        return all(key in _BOOKKEEPING or key.endswith("_token_id") for key in differing)
+
+    def load(self, backend: Backend, size: ModelSize, weights: Weights) -> tuple["TransformersModel", Parameters]:
         assert isinstance(backend, TorchBackend)
         with _in_one_line():
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -80,7 +93,32 @@ class TransformersFiles:
                 raise ModelLoadError(
                     f"The weights lack {missing[0]}, which config.json calls for. Download them again."
                 )
-            return TransformersModel(model.to(backend.device).requires_grad_(False), backend, size)
+            for parameter in model.parameters():
+                # Transformers maps the file, which a trainer may write over, and whose alignment would move bits.
+                parameter.data = parameter.data.to(backend.device, copy=True)
+            model = model.to(backend.device).requires_grad_(False)
+            parameters = _parameters(model)
+            _replace_tensors(model, weights, parameters)
+            return TransformersModel(model, backend, size), parameters
+
+
+def _parameters(model: _PreTrainedModel) -> Parameters:
+    state = model.state_dict(keep_vars=True)
+    sharing: dict[int, tuple[str, ...]] = defaultdict(tuple)
+    for name, tensor in state.items():
+        sharing[id(tensor)] += (name,)
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+    return Parameters(shapes, tied=[names for names in sharing.values() if len(names) > 1])
+
+
+def _replace_tensors(model: _PreTrainedModel, weights: Weights, parameters: Parameters) -> None:
+    for names in parameters.tied:
+        given = [as_weight(weights.replaced[name]) for name in names if name in weights.replaced]
+        if not all(are_copies(given[0], other) for other in given):
+            raise ModelLoadError(f"{' and '.join(names)} are tied, and the update has different values for them.")
+    state = model.state_dict()
+    for name, tensor in weights.replaced.items():
+        state[name].copy_(as_tensor(as_weight(tensor)))
 
 
 def _size(model: _PreTrainedModel) -> ModelSize:

@@ -8,14 +8,14 @@ from pydantic_core import ErrorDetails
 
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject
-from oddsmith.errors import EngineDeadError, InvalidRequestError, OddsmithError
+from oddsmith.errors import EngineDeadError, EnginePausedError, InvalidRequestError, OddsmithError
 
 
 class UnknownModelError(InvalidRequestError):
     pass
 
 
-_STATUSES = {UnknownModelError: 404, EngineDeadError: 503}
+_STATUSES = {UnknownModelError: 404, EngineDeadError: 503, EnginePausedError: 503}
 
 
 def invalid_body(problems: Sequence[ErrorDetails], skip: int = 0) -> InvalidRequestError:

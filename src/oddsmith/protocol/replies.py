@@ -205,7 +205,9 @@ class ChatReply(Reply):
 
 
 def reply_to(request: GenerationRequest, about: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool) -> Reply:
-    """`about` is an envelope, whose id gets the route's prefix."""
+    """`about` is an envelope, whose id gets the route's prefix. Its fingerprint may change until the first output."""
     if isinstance(request, ChatRequest):
-        return ChatReply(request, about | {"id": f"chatcmpl-{about['id']}"}, tokenizer, tokens_as_ids)
-    return CompletionReply(request, about | {"id": f"cmpl-{about['id']}"}, tokenizer, tokens_as_ids)
+        about["id"] = f"chatcmpl-{about['id']}"
+        return ChatReply(request, about, tokenizer, tokens_as_ids)
+    about["id"] = f"cmpl-{about['id']}"
+    return CompletionReply(request, about, tokenizer, tokens_as_ids)

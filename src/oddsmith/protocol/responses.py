@@ -56,7 +56,7 @@ class _AboutPrompt(_Closed):
 
 class _Choice(_Closed):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
     stop_reason: int | str | None
     token_ids: list[int] | None = None
     cumulative_logprob: float | None = None

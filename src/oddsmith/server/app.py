@@ -19,6 +19,7 @@ from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
 from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.server.access import AccessMiddleware
+from oddsmith.server.admin import add_admin_routes
 from oddsmith.server.body import LimitedRoute
 from oddsmith.server.errors import error_response
 from oddsmith.server.lazy_response import LazyResponse
@@ -157,6 +158,7 @@ def build_app(service: Service) -> FastAPI:
     guarded.get("/v1/models")(routes.models)
     guarded.get("/v1/models/{model:path}")(routes.model)
     guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})(routes.metrics)
+    add_admin_routes(guarded, service)
     app.include_router(guarded)
 
     for kind in (HTTPException, RequestValidationError, OddsmithError, Exception):

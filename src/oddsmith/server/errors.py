@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from oddsmith.base.json_data import JsonObject
-from oddsmith.errors import EngineDeadError, OddsmithError
+from oddsmith.errors import OddsmithError
 from oddsmith.protocol import errors
 
 _log = logging.getLogger("oddsmith")
@@ -36,9 +36,8 @@ def _as_api_error(error: Exception) -> ApiError:
         case RequestValidationError():
             return _as_api_error(errors.invalid_body(error.errors(), skip=1))
         case OddsmithError():
-            return ApiError(
-                *errors.describe(error), {"Retry-After": "5"} if isinstance(error, EngineDeadError) else None
-            )
+            status, message, param = errors.describe(error)
+            return ApiError(status, message, param, {"Retry-After": "5"} if status == 503 else None)
     _log.error("A request met a fault in the server.", exc_info=error)
     return ApiError(500, "The server failed to answer this request. Its log has the cause.")
 

@@ -17,7 +17,7 @@ from oddsmith.analysis.scoring import Scorer
 from oddsmith.base.checks import in_bytes, shown
 from oddsmith.base.json_data import JsonObject
 from oddsmith.decoding.request import Request
-from oddsmith.errors import GenerationError, InvalidRequestError
+from oddsmith.errors import EnginePausedError, GenerationError, InvalidRequestError
 from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
@@ -114,21 +114,28 @@ class Service:
             )
         return entries
 
-    async def _outputs(self, requests: list[Request]) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+    async def _outputs(
+        self, requests: list[Request], about: JsonObject
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """`about` is their envelope. An update may come between its making and their start."""
         meters = [Meter(self.metrics) for _ in requests]
         try:
             async with aclosing(self.engine.run(requests, "served")) as outputs:
                 async for index, output in outputs:
                     meters[index].observe(output)
+                    if _was_aborted_unstarted(output):
+                        raise EnginePausedError("Generation was paused before the request had started. Send it again.")
+                    if output.weight_version is not None:
+                        about["system_fingerprint"] = self.engine.supervisor.fingerprints[output.weight_version]
                     yield index, output
         finally:
             for meter in meters:
                 if not meter.finished:
                     self.metrics.count_ending("abort")
 
-    async def _final_outputs(self, requests: list[Request]) -> list[RequestOutput]:
+    async def _final_outputs(self, requests: list[Request], about: JsonObject) -> list[RequestOutput]:
         final: dict[int, RequestOutput] = {}
-        async with aclosing(self._outputs(requests)) as outputs:
+        async with aclosing(self._outputs(requests, about)) as outputs:
             async for index, output in outputs:
                 if output.error:  # The others would be computed for nothing.
                     raise GenerationError(output.error)
@@ -155,12 +162,12 @@ class Service:
         reply = reply_to(body, about, self.tokenizer, self.settings.return_tokens_as_token_ids)
         with self._reserving(requests, entries):
             if not body.stream:
-                outputs = await self._final_outputs(requests)
+                outputs = await self._final_outputs(requests, about)
                 yield await asyncio.to_thread(lambda: orjson.dumps(reply.whole(outputs)))
                 return
             yield b""  # Admitted, so the stream may start.
             try:
-                async with aclosing(self._outputs(requests)) as deltas:
+                async with aclosing(self._outputs(requests, about)) as deltas:
                     async for index, delta in deltas:
                         yield await _events(reply, index, delta, requests[index])
                 ending = list(reply.last_chunks())
@@ -191,12 +198,17 @@ class Service:
         self._check_fan_out(len(body.requests), "requests")
         passages, requests = await self.off_the_loop(lambda: self._admit_pairs(body))
         with self._reserving(requests, 0):
-            outputs = await self._final_outputs(requests)
+            outputs = await self._final_outputs(requests, about)
             unread = iter(outputs)
             data = [{"index": index, **asdict(passage.read(unread))} for index, passage in enumerate(passages)]
             tokens = sum(len(output.prompt_token_ids) for output in outputs)
             cached = sum(output.num_cached_tokens for output in outputs)
             yield orjson.dumps({**about, "object": "list", "data": data, "usage": usage(tokens, 0, cached)})
+
+
+def _was_aborted_unstarted(output: RequestOutput) -> bool:
+    is_aborted = any(one.finish_reason == "abort" for one in output.outputs)
+    return is_aborted and not (output.metrics and output.metrics.first_scheduled_time)
 
 
 def _fan_out_field(params: SamplingParams) -> str:

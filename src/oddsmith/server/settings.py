@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,11 @@ def _path_prefix(name: str, value: object) -> str:
     return f"/{path}" if path else ""
 
 
+def _real_folder(name: str, value: object) -> str:
+    folder = os.path.expanduser(str(NAME_OR_PATH.checked(name, value)))
+    return os.path.realpath(folder) if os.path.isdir(folder) else check.refuse(name, value, "a folder")
+
+
 @dataclass
 class Settings(Options):
     host: str = option("127.0.0.1", Kind(str, check.text), "127.0.0.1 by default; 0.0.0.0 serves the network.")
@@ -45,6 +51,9 @@ class Settings(Options):
     enable_log_requests: bool = option(False, BOOLEAN, "Log prompts and their settings.")
     disable_uvicorn_access_log: bool = option(False, BOOLEAN, "Do not log a line for each request.")
     uvicorn_log_level: str = option("info", one_of(*_LOG_LEVELS), f"One of {', '.join(_LOG_LEVELS)}.")
+
+    enable_admin_routes: bool = option(False, BOOLEAN, "Offer the routes that pause the server and change its weights.")
+    admin_folder: str | None = option(None, Kind(str, _real_folder), "The folder under which those routes may read.")
 
     ssl_certfile: str | None = option(None, NAME_OR_PATH, "Serve HTTPS, with the certificate in this PEM file.")
     ssl_keyfile: str | None = option(None, NAME_OR_PATH, "The certificate's private key, if it lies apart.")
@@ -74,3 +83,7 @@ class Settings(Options):
             check.require(self.ssl_certfile or not getattr(self, name), name, needs_certificate)
         needs_authority = "--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against."
         check.require(self.ssl_ca_certs or not self.ssl_cert_reqs, "ssl_cert_reqs", needs_authority)
+        needs_key = "--enable-admin-routes needs --api-key, since those routes change what every client gets."
+        check.require(self.api_key or not self.enable_admin_routes, "enable_admin_routes", needs_key)
+        needs_routes = "--admin-folder needs --enable-admin-routes."
+        check.require(self.enable_admin_routes or not self.admin_folder, "admin_folder", needs_routes)

@@ -28,6 +28,12 @@ from oddsmith.backends.weights import FloatWeight, Weight, as_floats
 from oddsmith.base.arrays import Floats
 
 
+def as_tensor(weight: FloatWeight) -> Tensor:
+    if weight.format == "bfloat16":
+        return torch.tensor(weight.data.view(np.int16)).view(torch.bfloat16)
+    return torch.tensor(weight.data)
+
+
 class TorchBackend:
     linear_type = TorchLinear
     norm_type = TorchNorm
@@ -46,10 +52,7 @@ class TorchBackend:
         return self.dtype
 
     def _loaded(self, weight: FloatWeight) -> Tensor:
-        if weight.format == "bfloat16":
-            stored = torch.tensor(weight.data.view(np.int16)).view(torch.bfloat16)
-        else:
-            stored = torch.tensor(weight.data)
+        stored = as_tensor(weight)
         return stored.to(self.device, self.weight_type(stored.dtype))
 
     def _vector(self, values: Floats | None, dtype: torch.dtype = torch.float32) -> Tensor | None:

@@ -56,6 +56,7 @@ def describe(config: ModelConfig) -> Architecture:
         final_norm="final_layer_norm",
         output="embed_out",
         unused=("*.attention.bias", "*.attention.masked_bias", "*rotary_emb.inv_freq"),
+        renamed=(("lm_head.", "embed_out."),),
     )
 
 

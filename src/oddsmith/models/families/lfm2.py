@@ -50,7 +50,7 @@ def describe_experts(config: ModelConfig) -> Architecture:
         )
         return replace(plain, feed_forward=mixture)
 
-    return llama.with_layers(model, layer)
+    return replace(llama.with_layers(model, layer), renamed=llama.NUMBERED_EXPERTS)
 
 
 def _layout(config: ModelConfig) -> Architecture:

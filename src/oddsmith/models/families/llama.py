@@ -36,6 +36,10 @@ def gated_mlp(at: str, hidden: int, inner: int, activation: Activation, bias: bo
     )
 
 
+NUMBERED_EXPERTS = ((".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.", ".w2."))
+"""For `Architecture.renamed`, where the experts are a `numbered_mlp`."""
+
+
 def numbered_mlp(at: str, hidden: int, inner: int, activation: Activation) -> Mlp:
     """The same, under the names that Llama's own code gave it."""
     return Mlp(

@@ -26,7 +26,8 @@ def describe(config: ModelConfig) -> Architecture:
         experts = llama.mixture(config, at, lambda own: llama.numbered_mlp(own, hidden, inner, activation))
         return replace(plain, feed_forward=experts)
 
-    return llama.with_layers(model, layer)
+    renamed = ((".mlp.", ".block_sparse_moe."), *llama.NUMBERED_EXPERTS)
+    return replace(llama.with_layers(model, layer), renamed=renamed)
 
 
 MODEL_TYPES = {"mixtral": describe}
