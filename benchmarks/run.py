@@ -2,6 +2,7 @@
 
 import argparse
 
+import adapters
 import batch_jobs
 import families
 import gguf_race
@@ -27,6 +28,7 @@ PARTS = {
     "families": families.speed,
     "hybrid-choices": families.choices,
     "window-cache": families.window_cache,
+    "adapters": adapters.main,
     "jobs": batch_jobs.jobs,
     "eval": batch_jobs.evaluation,
 }

@@ -9,7 +9,6 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - start, result
 
 
-def rate_of(llm, workload):
-    return (
-        workload.units / timed(llm.generate, workload.prompts(), SamplingParams(**workload.params), use_tqdm=False)[0]
-    )
+def rate_of(llm, workload, **options):
+    seconds, _ = timed(llm.generate, workload.prompts(), SamplingParams(**workload.params), use_tqdm=False, **options)
+    return workload.units / seconds

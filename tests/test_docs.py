@@ -88,7 +88,7 @@ def names_with_a_row(*pages):
 @pytest.mark.parametrize(
     ("options", "pages"),
     [
-        (EngineArgs, ["engine.md", "quantization.md", "gpu.md"]),
+        (EngineArgs, ["engine.md", "quantization.md", "gpu.md", "lora.md"]),
         (SamplingParams, ["sampling.md", "probabilities.md", "beam-search.md"]),
         (Settings, ["server.md"]),
     ],

@@ -85,6 +85,7 @@ struct Tensor {
 void define_program(nb::module_& module);
 void define_matrices(nb::module_& module, nb::class_<ThreadPool>& pool);
 void define_products(nb::module_& module, nb::class_<ThreadPool>& pool);
+void define_adapters(nb::module_& module);
 void define_norms(nb::module_& module);
 void define_attention(nb::module_& module);
 void define_recurrent(nb::module_& module);

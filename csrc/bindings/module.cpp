@@ -38,6 +38,7 @@ void define(nb::module_& module) {
   module.def("supported_isas", supported_isas);
   nb::class_<ThreadPool> pool(module, "ThreadPool");
   pool.def("__init__", init_pool).def("touch", touch_memory, "memory"_a.noconvert());
+  define_adapters(module);
   define_program(module);
   define_matrices(module, pool);
   define_products(module, pool);

@@ -1,4 +1,5 @@
 // The ops that multiply by matrices.
+#include "bindings/adapters.h"
 #include "bindings/matrices.h"
 #include "products/experts.h"
 
@@ -10,6 +11,7 @@ struct LinearOp {
   Linear linear;
   std::vector<PackedMatrix> matrices;
   Bias bias;
+  std::optional<Index> site;  // By which adapters know it.
 
   LinearOp(const std::vector<PackedMatrix>& matrices, bool gated, const Bias& bias, Activation activation)
       : linear{{}, gated, nullptr, activation}, matrices(matrices), bias(bias) {
@@ -29,23 +31,30 @@ struct LinearOp {
   Index inputs() const { return linear.inputs(); }
   Index outputs() const { return linear.outputs(); }
 
-  Tensor apply(const Tensor& x) const {
-    require(x.width() == inputs(), "x has the wrong width");
-    Tensor out = x.sibling(outputs());
-    x.program().append([op = *this, from = x.id, to = out.id](const Frame& frame) {
-      op.linear.apply(frame.pool, frame[from], frame.rows, frame[to]);
-    });
-    return out;
+  LinearOp at_site(Index number) const {
+    LinearOp adaptable = *this;
+    adaptable.site = number;
+    return adaptable;
   }
+
+  Tensor apply(const Tensor& x) const { return append(x.sibling(outputs()), x, Write::kReplace); }
 
   template <Write How>
   Tensor write_to(const Tensor& out, const Tensor& x) const {
-    require(x.width() == inputs(), "x has the wrong width");
     require(!linear.gated || matrices.size() == 1,
             "a gated layer of mixed layouts needs a tensor of its own");
+    return append(out, x, How);
+  }
+
+  Tensor append(const Tensor& out, const Tensor& x, Write how) const {
+    require(x.width() == inputs(), "x has the wrong width");
     x.require_sibling(out, outputs());
-    x.program().append([op = *this, from = x.id, to = out.id](const Frame& frame) {
-      op.linear.apply(frame.pool, frame[from], frame.rows, frame[to], How);
+    const Index scratch = site ? x.sibling(linear.rows()).id : 0;
+    x.program().append([op = *this, from = x.id, to = out.id, scratch, how](const Frame& frame) {
+      const float* terms = nullptr;
+      if (op.site)
+        terms = adapters_terms(frame, *op.site, frame[from], op.inputs(), frame[scratch], op.linear.rows());
+      op.linear.apply(frame.pool, frame[from], frame.rows, frame[to], how, terms);
     });
     return out;
   }
@@ -114,6 +123,8 @@ void define_products(nb::module_& module, nb::class_<ThreadPool>& pool) {
   nb::class_<LinearOp>(module, "Linear")
       .def(nb::init<const std::vector<PackedMatrix>&, bool, const Bias&, Activation>(), "matrices"_a,
            "gated"_a, "bias"_a.none(), "activation"_a)
+      .def_ro("site", &LinearOp::site)
+      .def("at_site", &LinearOp::at_site)
       .def("__call__", &LinearOp::apply)
       .def("add_to", &LinearOp::write_to<Write::kAdd>)
       .def("multiply_into", &LinearOp::write_to<Write::kMultiply>);

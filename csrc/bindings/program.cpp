@@ -1,6 +1,7 @@
 // Traces a Python function of tensors into a program, and runs it.
 #include <algorithm>
 
+#include "bindings/adapters.h"
 #include "bindings/step.h"
 
 namespace ODDSMITH_NAMESPACE {
@@ -28,10 +29,11 @@ void init_program(TracedProgram* self, const nb::callable& function, const std::
 
 // Gives None if the result is an input, which has then been overwritten.
 std::optional<Array<float, 2>> run(const TracedProgram& traced, ThreadPool& pool,
-                                   const std::vector<Array<float, 2>>& inputs, const Step* step) {
+                                   const std::vector<Array<float, 2>>& inputs, const Step* step,
+                                   const Selection* selection) {
   const Program& program = traced.trace->program;
   require(Index(inputs.size()) == traced.inputs, "the program has another number of inputs");
-  Frame frame{pool, extent(inputs[0], 0), step, std::vector<float*>(program.tensors())};
+  Frame frame{pool, extent(inputs[0], 0), step, selection, std::vector<float*>(program.tensors())};
   require(frame.rows <= kMaxSize, "x has too many rows");
   for (Index i = 0; i < traced.inputs; i++) {
     require(extent(inputs[i], 0) == frame.rows && extent(inputs[i], 1) == program.width(i),
@@ -97,7 +99,7 @@ void define_program(nb::module_& module) {
   // An array that a kernel writes to is never converted: the result would land in a copy.
   nb::class_<TracedProgram>(module, "Program")
       .def("__init__", init_program)
-      .def("run", run, "pool"_a, "inputs"_a.noconvert(), "step"_a.none());
+      .def("run", run, "pool"_a, "inputs"_a.noconvert(), "step"_a.none(), "selection"_a = nb::none());
 }
 
 }  // namespace ODDSMITH_NAMESPACE

@@ -18,12 +18,13 @@ void finish(const Matrix& matrix, const Product& product, Index row, int rows, I
   Index outputs = matrix.outputs, first = panel * matrix.outputs_per_panel(), left = outputs - first;
   Activation activation = product.activation;
   bool gated = matrix.gated;
-  Pair bias{};
-  if (product.bias) {
-    bias.low = load_up_to(product.bias + first, left);
-    if (gated) bias.high = load_up_to(product.bias + outputs + first, left);
-    if (!gated && left > kLanes) bias.high = load_up_to(product.bias + first + kLanes, left - kLanes);
-  }
+  auto panel_of = [&](const float* values) {
+    Pair pair{load_up_to(values + first, left), {}};
+    if (gated) pair.high = load_up_to(values + outputs + first, left);
+    if (!gated && left > kLanes) pair.high = load_up_to(values + first + kLanes, left - kLanes);
+    return pair;
+  };
+  const Pair bias = product.bias ? panel_of(product.bias) : Pair{};
   auto write = [how = product.write](float* to, Index count, Floats value) {
     if (how == Write::kAdd) value = load_up_to(to, count) + value;
     if (how == Write::kMultiply) value = load_up_to(to, count) * value;
@@ -31,7 +32,12 @@ void finish(const Matrix& matrix, const Product& product, Index row, int rows, I
   };
   float* out = product.out + row * product.out_stride + first;
   for (int r = 0; r < rows; r++, out += product.out_stride) {
-    Floats low = activate(activation, sums[r].low + bias.low), high = sums[r].high + bias.high;
+    Floats low = sums[r].low + bias.low, high = sums[r].high + bias.high;
+    if (product.terms) {
+      const Pair terms = panel_of(product.terms + (row + r) * product.terms_stride);
+      low += terms.low, high += terms.high;
+    }
+    low = activate(activation, low);
     write(out, left, gated ? low * activate(of_values(activation), high) : low);
     if (!gated && left > kLanes) write(out + kLanes, left - kLanes, activate(activation, high));
   }
@@ -43,12 +49,21 @@ Index Linear::rows() const {
   return total;
 }
 
-void Linear::apply(ThreadPool& pool, const float* x, Index count, float* out, Write write) const {
+void Linear::apply(ThreadPool& pool, const float* x, Index count, float* out, Write write,
+                   const float* terms) const {
   if (count == 0) return;
   const Index width = outputs();
   Index first = 0;
   for (const Matrix& matrix : matrices) {
-    Product product{x, count, bias ? bias + first : nullptr, activation, write, out + first % width, width};
+    Product product{x,
+                    count,
+                    bias ? bias + first : nullptr,
+                    activation,
+                    write,
+                    out + first % width,
+                    width,
+                    terms ? terms + first : nullptr,
+                    rows()};
     if (first >= width) {  // These are the values, and their gates are already in `out`.
       product.activation = of_values(activation);
       product.write = Write::kMultiply;

@@ -19,7 +19,9 @@ struct Linear {
   Index inputs() const { return matrices[0].inputs; }
   Index outputs() const { return gated ? rows() / 2 : rows(); }
 
-  void apply(ThreadPool& pool, const float* x, Index count, float* out, Write write = Write::kReplace) const;
+  // `terms` is [count, rows()], and is added before the activation.
+  void apply(ThreadPool& pool, const float* x, Index count, float* out, Write write = Write::kReplace,
+             const float* terms = nullptr) const;
 };
 
 // Rows of the weights, as float32.

@@ -52,6 +52,8 @@ struct Product {
   Write write;
   float* out;  // [rows, outputs]
   Index out_stride;
+  const float* terms;  // Adapters' part of the sums: [rows, matrix.rows()], or null
+  Index terms_stride;
 };
 
 // Bias, activation, gate and residual for the sums of `rows` rows of one panel.

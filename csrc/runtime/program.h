@@ -11,13 +11,15 @@
 
 namespace ODDSMITH_NAMESPACE {
 
+struct Selection;
 struct Step;
 
 // What a call sees of one run: numbered tensors, all with the same rows.
 struct Frame {
   ThreadPool& pool;
   Index rows;
-  const Step* step;  // Null where the program needs no cache.
+  const Step* step;            // Null where the program needs no cache.
+  const Selection* selection;  // Null where no row has an adapter.
   std::vector<float*> tensors;
 
   float* operator[](Index tensor) const { return tensors[tensor]; }

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from oddsmith.frontend.prompts import TokensPrompt as TokensPrompt
     from oddsmith.llm import LLM as LLM
     from oddsmith.llm_engine import LLMEngine as LLMEngine
+    from oddsmith.lora.request import LoRARequest as LoRARequest
     from oddsmith.outputs import *  # noqa: F403
     from oddsmith.sampling_params import *  # noqa: F403
 
@@ -27,6 +28,7 @@ _NAMES = {
     "frontend.prompts": "TextPrompt TokensPrompt",
     "errors": "EngineDeadError EnginePausedError GenerationError InvalidRequestError ModelLoadError OddsmithError",
     "llm": "LLM",
+    "lora.request": "LoRARequest",
     "outputs": "BeamSearchOutput BeamSearchSequence CompletionOutput EngineStats FlatLogprobs LoglikelihoodOutput "
     "Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",
     "sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind SamplingParams "

@@ -12,6 +12,7 @@ from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.prompts import Prompt
 from oddsmith.frontend.remote import RemoteEngine
+from oddsmith.lora.request import LoRARequest
 from oddsmith.outputs import EngineStats, RequestOutput
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
@@ -59,14 +60,13 @@ class AsyncLLM:
         sampling_params: SamplingParams,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | str | None = None,
         tokenization_kwargs: Mapping[str, object] | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Closing or cancelling the generator aborts the request."""
-        check.absent(lora_request=lora_request)
         name = uuid.uuid4().hex if request_id is None else check.text("request_id", request_id)
-        ticket, asks = object(), [Ask(prompt, sampling_params, priority)]
+        ticket, asks = object(), [Ask(prompt, sampling_params, priority, lora_request)]
         self._admitting[ticket] = name
         try:
             requests = await asyncio.to_thread(self._engine.admit, asks, tokenization_kwargs)

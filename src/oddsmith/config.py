@@ -2,11 +2,13 @@
 
 import difflib
 import functools
+import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from oddsmith.base import checks as check
 from oddsmith.base import options, vllm_options
@@ -52,6 +54,30 @@ def _hub_token(name: str, value: object) -> Secret | bool | None:
     if value is True or value == "":
         return None
     return False if value is False else as_secret(name, value)
+
+
+def _lora_modules(name: str, value: object) -> dict[str, str]:
+    if isinstance(value, Mapping):
+        given = list(value.items())
+    else:
+        given = [_lora_module(name, each) for each in check.items(name, value)]
+    modules = {}
+    for module, path in given:
+        if module in modules:
+            check.refuse(name, module, "names that differ")
+        modules[str(NAME_OR_PATH.checked(name, module))] = str(NAME_OR_PATH.checked(name, path))
+    return modules
+
+
+def _lora_module(name: str, value: object) -> tuple[object, object]:
+    """vLLM takes NAME=PATH, or an object with a name and a path."""
+    if isinstance(value, str) and value.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, Mapping) and {"name", "path"} <= value.keys() <= {"name", "path", "base_model_name"}:
+        return value["name"], value["path"]
+    module, equals, path = check.text(name, value).partition("=")
+    return (module, path) if equals else check.refuse(name, value, "adapters as NAME=PATH")
 
 
 def _no_effect(plain_type: type) -> Any:
@@ -143,6 +169,13 @@ class EngineArgs(options.Options):
     kv_cache_dtype: str = option("auto", _float_type("auto", "float32", "float16"), "float16 halves the cache.")
     enforce_eager: bool = option(False, BOOLEAN, "Capture no CUDA graphs.", changes_results=False)
 
+    enable_lora: bool = option(False, BOOLEAN, "Let requests have LoRA adapters.", changes_results=False)
+    lora: NameOrPath | None = option(None, NAME_OR_PATH, "A LoRA adapter for every request that names no other.")
+    lora_modules: Mapping[str, NameOrPath] | Sequence[str] | None = option(
+        None, Kind(list[str], _lora_modules), "Adapters that a request's model can name, each as NAME=PATH."
+    )
+    max_cpu_loras: int = option(16, COUNT, "How many idle adapters stay in memory.", changes_results=False)
+
     # vLLM's other options are keywords and no more. These are attributes too, and always None.
     swap_space: float | None = _no_effect(float)
     cpu_offload_gb: float | None = _no_effect(float)
@@ -159,9 +192,15 @@ class EngineArgs(options.Options):
             if getattr(self, name) is None:
                 setattr(self, name, declaration.default)
         options.check_values(self)
+        self.enable_lora = self.enable_lora or bool(self.lora or self.lora_modules)
 
 
 AsyncEngineArgs = EngineArgs
+
+
+def named_adapters(args: EngineArgs) -> Mapping[str, str]:
+    """`lora_modules`, in the form that its check has given it."""
+    return cast(Mapping[str, str], args.lora_modules or {})
 
 
 def check_option_names(where: str, given: Iterable[str]) -> None:

@@ -15,10 +15,11 @@ from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatOptions, chat_prompt
-from oddsmith.frontend.frontend import Ask
+from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.frontend.prompts import Prompt
 from oddsmith.llm_engine import AttachedLLMEngine, LLMEngine
+from oddsmith.lora.request import LoRARequest
 from oddsmith.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -33,6 +34,8 @@ from oddsmith.text.tokenizer import Tokenizer
 
 _MOST_BEAM_LOGPROBS = 20
 Message = Mapping[str, object]
+Adapters = LoRARequest | str | Sequence[LoRARequest | str | None] | None
+"""One for all prompts, or one for each. A string is a name from `lora_modules`."""
 Progress = bool | Callable[..., Any]
 """Whether to show a progress bar, or what to call in place of `tqdm`."""
 
@@ -80,21 +83,22 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: Progress = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, object] | None = None,
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt. If any request is invalid, this raises before any is run."""
-        check.absent(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
-        return self._run(self._asks(_as_prompts(prompts), sampling_params, priority), use_tqdm, tokenization_kwargs)
+        check.absent(mm_processor_kwargs=mm_processor_kwargs)
+        asks = self._asks(_as_prompts(prompts), sampling_params, priority, lora_request)
+        return self._run(asks, use_tqdm, tokenization_kwargs)
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: Progress = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -106,7 +110,7 @@ class LLM:
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each of several."""
-        check.absent(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        check.absent(mm_processor_kwargs=mm_processor_kwargs)
         conversations = check.items("messages", messages)
         if not conversations or isinstance(conversations[0], Mapping | str):
             conversations = [conversations]
@@ -118,19 +122,18 @@ class LLM:
             "tools": tools,
         }
         prompts = [chat_prompt(self.get_tokenizer(), chat, chat_template_kwargs, **options) for chat in conversations]
-        return self._run(self._asks(prompts, sampling_params, priority), use_tqdm, tokenization_kwargs)
+        return self._run(self._asks(prompts, sampling_params, priority, lora_request), use_tqdm, tokenization_kwargs)
 
     def beam_search(
         self,
         prompts: Prompt | Iterable[Prompt],
         params: BeamSearchParams,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         use_tqdm: Progress = False,
         concurrency_limit: int | None = None,
         priority: Sequence[int] | None = None,
     ) -> list[BeamSearchOutput]:
         """`generate` with `use_beam_search=True`, in vLLM's result classes."""
-        check.absent(lora_request=lora_request)
         if not isinstance(params, BeamSearchParams):
             check.refuse("params", params, "a BeamSearchParams")
         listed, search, limit = _as_prompts(prompts), as_sampling_params(params), self._engine.config.args.max_logprobs
@@ -138,7 +141,7 @@ class LLM:
         if limit != -1:
             search.logprobs = min(search.logprobs, limit)
         at_once = None if concurrency_limit is None else check.integer("concurrency_limit", concurrency_limit, 1)
-        outputs = self._run(self._asks(listed, search, priority), use_tqdm, at_once=at_once)
+        outputs = self._run(self._asks(listed, search, priority, lora_request), use_tqdm, at_once=at_once)
         return Results(self._as_beams(prompt, output, params) for prompt, output in zip(listed, outputs, strict=True))
 
     def _as_beams(self, prompt: object, output: RequestOutput, params: BeamSearchParams) -> BeamSearchOutput:
@@ -153,36 +156,48 @@ class LLM:
                 beam.finish_reason,
                 beam.stop_reason,
                 beam.score,
+                beam.lora_request,
             )
             for beam in output.outputs
         ]
         return BeamSearchOutput(sequences)
 
     def loglikelihood(
-        self, requests: Iterable[tuple[str | Sequence[int], str | Sequence[int]]], *, use_tqdm: Progress = True
+        self,
+        requests: Iterable[tuple[str | Sequence[int], str | Sequence[int]]],
+        *,
+        use_tqdm: Progress = True,
+        lora_request: Adapters = None,
     ) -> list[LoglikelihoodOutput]:
         """Scores each (context, continuation). A context that several share is computed once."""
         passages = [self._scorer.pair(*_as_pair(request)) for request in requests]
-        outputs = self._score(passages, use_tqdm)
+        outputs = self._score(passages, use_tqdm, lora_request)
         return Results(passage.read(outputs) for passage in passages)
 
     def perplexity(
-        self, texts: Prompt | Iterable[Prompt], *, stride: int | None = None, use_tqdm: Progress = True
+        self,
+        texts: Prompt | Iterable[Prompt],
+        *,
+        stride: int | None = None,
+        use_tqdm: Progress = True,
+        lora_request: Adapters = None,
     ) -> list[PerplexityOutput]:
         """Scores every token of each text. Past the context length, a window moves on `stride` tokens at a time."""
         passages = [self._scorer.text(text, stride) for text in _as_prompts(texts)]
-        outputs = self._score(passages, use_tqdm)
+        outputs = self._score(passages, use_tqdm, lora_request)
         return Results(passage.read_perplexity(outputs) for passage in passages)
 
-    def _score(self, passages: list[Passage], use_tqdm: Progress) -> Iterator[RequestOutput]:
-        return iter(self._run([ask for passage in passages for ask in passage.asks()], use_tqdm))
+    def _score(self, passages: list[Passage], use_tqdm: Progress, lora_request: object) -> Iterator[RequestOutput]:
+        each = zip(passages, _adapter_each(lora_request, len(passages)), strict=True)
+        return iter(self._run([ask for passage, own in each for ask in under_adapter(passage.asks(), own)], use_tqdm))
 
-    def _asks(self, prompts: Sequence[object], params: object, priority: object) -> list[Ask]:
+    def _asks(self, prompts: Sequence[object], params: object, priority: object, lora_request: object) -> list[Ask]:
         count = len(prompts)
         if isinstance(params, SamplingParams | None):
             params = [params or self.get_default_sampling_params()] * count
         priorities = _one_each("priority", [0] * count if priority is None else priority, count)
-        return list(map(Ask, prompts, _one_each("sampling_params", params, count), priorities))
+        adapters = _adapter_each(lora_request, count)
+        return list(map(Ask, prompts, _one_each("sampling_params", params, count), priorities, adapters))
 
     def _run(
         self,
@@ -209,6 +224,10 @@ def _as_prompts(prompts: object) -> list[object]:
         return [prompts]
     listed = list(prompts)
     return [listed] if listed and isinstance(listed[0], numbers.Number) else listed
+
+
+def _adapter_each(given: object, count: int) -> list[object]:
+    return _one_each("lora_request", given, count) if isinstance(given, list | tuple) else [given] * count
 
 
 def _one_each(name: str, values: object, count: int) -> list[object]:

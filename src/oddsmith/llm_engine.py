@@ -11,6 +11,7 @@ from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.frontend.prompts import Prompt
+from oddsmith.lora.request import LoRARequest
 from oddsmith.outputs import EngineStats, RequestOutput
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
@@ -54,15 +55,14 @@ class LLMEngine:
         prompt: Prompt,
         params: SamplingParams,
         arrival_time: float | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | str | None = None,
         tokenization_kwargs: Mapping[str, object] | None = None,
         priority: int = 0,
     ) -> str:
         """Queues a request, or raises `InvalidRequestError` and changes nothing. Lower priorities go first."""
-        check.absent(lora_request=lora_request)
         if (name := check.text("request_id", request_id)) in self._stream:
             raise InvalidRequestError(f"request_id {check.shown(name)} is in use. Give each its own.", "request_id")
-        (request,) = self._engine.frontend.admit([Ask(prompt, params, priority)], tokenization_kwargs)
+        (request,) = self._engine.frontend.admit([Ask(prompt, params, priority, lora_request)], tokenization_kwargs)
         self._stream.add({name: request}, arrival_time)
         return request_id
 

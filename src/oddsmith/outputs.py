@@ -7,6 +7,7 @@ from typing import TypeVar
 from oddsmith.base import portable_math
 from oddsmith.base.drawable import Drawable
 from oddsmith.logprobs import FlatLogprobs, Logprob, LogprobArrays, Logprobs
+from oddsmith.lora.request import LoRARequest
 
 __all__ = [
     "BeamSearchOutput",
@@ -62,7 +63,7 @@ class CompletionOutput(_Shown):
     """The stop string or stop token id that ended it, or the error's message."""
     score: float | None = None
     """What a finished beam was ranked by."""
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -93,7 +94,7 @@ class RequestOutput(_Shown):
     """The seed that repeats this result, whether it was given or drawn."""
     error: str | None = None
     """Why the request failed, if it did."""
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     weight_version: int | None = None
     """How many updates the weights that gave it had had. None if it was aborted before it reached them."""
 
@@ -112,7 +113,7 @@ class BeamSearchSequence(_Shown):
     finish_reason: str | None
     stop_reason: int | str | None
     score: float | None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
 
 
 @dataclass(repr=False)

@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 from gguf_file import Gguf
 from random_weights import shapes_of, write_safetensors
+from safetensors.numpy import save_file
 
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.families import describe
@@ -144,6 +145,20 @@ def save(folder, family, method=None):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def save_adapter(folder):
+    """For `save(folder, "llama")`."""
+    tensors = {"embed_tokens.lora_embedding_A": (3, len(TOKENS)), "embed_tokens.lora_embedding_B": (42, 3)}
+    for module, outputs in {
+        "layers.0.self_attn.k_proj": 22,
+        "layers.1.mlp.up_proj": 37,
+        "lm_head": len(TOKENS),
+    }.items():
+        tensors |= {f"{module}.lora_A.weight": (3, 42), f"{module}.lora_B.weight": (outputs, 3)}
+    save_file({name: floats(name, shape) for name, shape in tensors.items()}, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 3, "use_rslora": True}))
     return folder
 
 

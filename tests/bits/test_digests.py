@@ -94,6 +94,11 @@ def test_quantised(tmp_path, monkeypatch, assert_recorded, method, activations, 
     assert_recorded(f"{method}, {activations}", *results(llm, prompt_of(9)))
 
 
+def test_an_adapter(tmp_path, assert_recorded):
+    llm = LLM(fixed_models.save(tmp_path, "llama"), lora=fixed_models.save_adapter(tmp_path), **SMALL)
+    assert_recorded("adapter", *results(llm, prompt_of(30)))
+
+
 def test_controls_and_derived_numbers(tmp_path, assert_recorded):
     options = {"logprobs_mode": "processed_logprobs", "logits_processors": ["oddsmith.plugins:DryPenalty"]}
     llm, prompt = LLM(fixed_models.save(tmp_path, "llama"), **SMALL, **options), prompt_of(6) * 3

@@ -83,7 +83,7 @@ def test_spelling_order_and_place_change_nothing(parsed, seed):
 @pytest.mark.parametrize(
     ("line", "config", "message"),
     [
-        ("--enable-lora", "", "--enable-lora is not supported. Merge the adapter"),
+        ("--lora-modules sql", "", "NAME=PATH"),
         ("-dp 2", "", "--data-parallel-size is not supported, except as 1. Run one engine"),
         ("--speculative-config.model s3cret", "", "set num_speculative_tokens"),
         ("--tool-call-parser none_such", "", "--tool-call-parser is not supported"),

@@ -1,12 +1,12 @@
 """What a backend supplies: the ops that models are written in, and the executor that runs them over a cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from oddsmith.backends.paging import WIDEST_VECTOR, Paging, State
 from oddsmith.backends.sampler import Logits, Sampler
-from oddsmith.backends.weights import Weight
+from oddsmith.backends.weights import LowRank, Weight
 from oddsmith.base.arithmetic import round_up
 from oddsmith.base.arrays import Floats
 
@@ -19,6 +19,7 @@ A factor is a number, a tensor of the same width, or a tensor with one column.
 """
 Step: TypeAlias = Any
 """A batch as the backend has laid it out. Models read its `token_ids` and `positions`, and pass it on."""
+LoadedAdapter: TypeAlias = Any
 LayerFunction = Callable[..., Tensor]
 """Of a tensor, the step, and any further tensors."""
 
@@ -156,6 +157,19 @@ class Experts(Protocol):
         """total + self(x, logits), which may overwrite `total`."""
 
 
+class Adapters(Protocol):
+    """LoRA adapters, which change the sums of linear layers before their activation."""
+
+    def attach(self, linear: Linear, site: int) -> Linear:
+        """The same layer, with a number by which adapters can change it. It shares its weights with `linear`."""
+
+    def load(self, changes: Mapping[int, Sequence[LowRank]]) -> LoadedAdapter:
+        """For each site that it changes, runs of outputs that together cover the layer's weight."""
+
+    def select(self, groups: Sequence[tuple[LoadedAdapter, list[int]]]) -> None:
+        """Which rows have which adapter, from now on: every row in one group, or no groups at all."""
+
+
 class Network(Protocol):
     """A loaded model."""
 
@@ -184,6 +198,9 @@ class Executor(Protocol):
 class Backend(Protocol):
     @property
     def sampler(self) -> Sampler: ...
+
+    @property
+    def adapters(self) -> Adapters: ...
 
     def linear(
         self,

@@ -1,7 +1,7 @@
 """A weight as a checkpoint stores it. A matrix is [outputs, inputs]."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -87,6 +87,15 @@ class GroupedWeight:
 
 
 Weight = FloatWeight | BlockWeight | GroupedWeight
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a matrix: up @ down. At rank 0 that is nothing."""
+
+    up: Floats
+    """[outputs, rank]"""
+    down: Floats
+    """[rank, inputs]"""
 
 
 def _levels(format: CodeFormat) -> Floats:

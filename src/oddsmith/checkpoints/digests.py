@@ -18,7 +18,7 @@ class FileDigests:
     """Of the files as they were when this was made. Nothing is stored on the disk, where it could go stale."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._stamps = {file: _stamp(file) for file in files}
+        self._stamps = {file: stamp_of(file) for file in files}
 
     @functools.cached_property
     def by_file(self) -> dict[Path, str]:
@@ -34,7 +34,7 @@ class FileDigests:
         return part
 
     def changed_files(self) -> list[Path]:
-        return [file for file, stamp in self._stamps.items() if _stamp(file) != stamp]
+        return [file for file, stamp in self._stamps.items() if stamp_of(file) != stamp]
 
     def require_unchanged(self) -> None:
         if changed := self.changed_files():
@@ -57,7 +57,7 @@ def _tensor_digest(tensor: KeptTensor) -> str:
     return f"{weight.format} {hashlib.sha256(weight.data.data).hexdigest()}"
 
 
-def _stamp(file: Path) -> tuple[int, int, int] | None:
+def stamp_of(file: Path) -> tuple[int, int, int] | None:
     """A program can set a file's mtime back, but not its ctime."""
     if not file.exists():
         return None

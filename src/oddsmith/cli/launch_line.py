@@ -31,7 +31,7 @@ _SHORT_FLAGS = {
     "-sc": "--speculative-config",
     "-tp": "--tensor-parallel-size",
 }
-_TAKE_SEVERAL = ("--served-model-name", "--api-key", "--logits-processors")
+_TAKE_SEVERAL = ("--lora-modules", "--served-model-name", "--api-key", "--logits-processors")
 _MODEL, _CONFIG = "--model", "--config"
 
 

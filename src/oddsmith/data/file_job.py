@@ -12,7 +12,8 @@ from tqdm import tqdm
 from oddsmith.base.files import digest
 from oddsmith.base.options import changed
 from oddsmith.checkpoints.finding import find_model
-from oddsmith.config import EngineArgs
+from oddsmith.checkpoints.peft_folder import adapter_files, find_adapter
+from oddsmith.config import EngineArgs, named_adapters
 from oddsmith.data.journal import Counts, Journal, open_journal
 from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
@@ -31,6 +32,12 @@ class FinishedRows(NamedTuple):
     errors: list[str]
     tokens: int
     payload: bytes
+
+
+def _adapter_digests(args: EngineArgs) -> list[str]:
+    given = filter(None, [args.lora, *named_adapters(args).values()])
+    folders = [find_adapter(str(name), args.download_dir, args.hf_token) for name in given]
+    return [digest(file) for folder in folders for file in adapter_files(folder)]
 
 
 class FileJob(ABC):
@@ -61,6 +68,8 @@ class FileJob(ABC):
         stamp = self._stamp()
         model = find_model(str(args.model), args.revision, args.download_dir, args.hf_token)
         settings = {"input": digest(source), "model": model.stamp(), **changed(args), **self.settings()}
+        if adapters := _adapter_digests(args):
+            settings["adapters"] = adapters
         with open_journal(self.targets, settings, overwrite) as journal:
             before, start = journal.counts, time.monotonic()
             if before.rows:

@@ -18,7 +18,9 @@ from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
 from oddsmith.data.worker import row_seed, stable_hash
 from oddsmith.decoding.request import Request
+from oddsmith.engine.fingerprint import with_adapter
 from oddsmith.errors import InvalidRequestError, OddsmithError
+from oddsmith.frontend.frontend import under_adapter
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol import errors
@@ -55,7 +57,7 @@ class _Answerer:
         self._engine, self._seed, self._started = LocalEngine(args), seed, started
         self._translator = Translator(self._engine.config, self._engine.tokenizer)
         self._names = names or [self._engine.config.model_name]
-        self._body_checker = BodyChecker(self._names)
+        self._body_checker = BodyChecker(self._names, self._engine.adapters)
 
     def run(self, records: Numbered) -> Iterator[_Answer]:
         lines = (self._admit(number, record) for number, record in records)
@@ -70,10 +72,12 @@ class _Answerer:
                 translated = self._translator.translate(body)
                 if translated.params.seed is None:
                     translated.params.seed = row_seed(self._seed, number)
-                requests = self._engine.admit_final(translated.asks, translated.tokenization)
+                asks = under_adapter(translated.asks, self._body_checker.lora_request(body))
+                requests = self._engine.admit_final(asks, translated.tokenization)
         except (OddsmithError, pydantic.ValidationError) as error:
             return _AdmittedLine(record, id, error, [])
-        about = envelope(self._engine.fingerprint.text, id, body.model or self._names[0]) | {"created": self._started}
+        fingerprint = with_adapter(self._engine.fingerprint.text, requests[0].adapter)
+        about = envelope(fingerprint, id, body.model or self._names[0]) | {"created": self._started}
         return _AdmittedLine(record, id, reply_to(body, about, self._engine.tokenizer, tokens_as_ids=False), requests)
 
     def _body(self, record: Record) -> ChatRequest | CompletionRequest:

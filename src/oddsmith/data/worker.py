@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
+from oddsmith.base import checks as check
 from oddsmith.config import EngineArgs
 from oddsmith.data.config import EngineProcessorConfig
 from oddsmith.data.ordered_runner import OrderedRunner
@@ -14,7 +15,9 @@ from oddsmith.data.schema import ERROR, Row, empty_value, output_types, provenan
 from oddsmith.data.tasks import RowTask, TaskMaker
 from oddsmith.decoding.request import Request
 from oddsmith.errors import GenerationError
+from oddsmith.frontend.frontend import under_adapter
 from oddsmith.frontend.local import LocalEngine
+from oddsmith.lora.request import LoRARequest
 from oddsmith.outputs import RequestOutput
 
 _Source = TypeVar("_Source")
@@ -60,6 +63,8 @@ class Worker(Generic[_Source]):
         self._tasks = TaskMaker(engine.config, engine.tokenizer, config, defaults, impossible)
         self.types = output_types(config.task_type)
         self.provenance = provenance(engine.config, engine.fingerprint, config.task_type)
+        if named := engine.adapters.named:
+            self.provenance["adapters"] = {name: chosen.adapter.digest for name, chosen in named.items()}
 
     def run(self, rows: Iterable[InputRow[_Source]]) -> Iterator[Result[_Source]]:
         """Keeps the rows' order."""
@@ -77,9 +82,19 @@ class Worker(Generic[_Source]):
             return _AdmittedRow(row, row.cells, [])
         try:
             task = self._tasks.task(row.cells, row_seed(self._engine.config.args.seed, row.identity))
-            return _AdmittedRow(row, task, self._engine.admit_final(task.asks, task.tokenization))
+            asks = under_adapter(task.asks, self._lora_request(row.cells))
+            return _AdmittedRow(row, task, self._engine.admit_final(asks, task.tokenization))
         except Exception as error:  # A cell can hold anything, and must fail only its own row.
             return _AdmittedRow(row, error, [])
+
+    def _lora_request(self, cells: Row) -> object:
+        """Without enable_lora, `model` is a column like any other."""
+        config = self._engine.config
+        model = cells.get("model") if config.args.enable_lora else None
+        if model in (None, "", config.args.model):
+            return None
+        name = check.text("model", model)
+        return name if config.args.lora_modules else LoRARequest(name, 1, name)
 
     def _columns(self, task: RowTask | Exception, requests: list[Request], outputs: list[RequestOutput]) -> Row:
         if isinstance(task, Exception):

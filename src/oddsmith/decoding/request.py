@@ -8,6 +8,8 @@ import numpy as np
 
 from oddsmith.base.arrays import Indexes
 from oddsmith.decoding.report import Report
+from oddsmith.lora.request import LoRARequest
+from oddsmith.models.adapter import Adapter
 from oddsmith.sampling_params import SamplingParams
 
 # Roughly what the Python objects of a sample cost, and each token id in a list.
@@ -36,6 +38,9 @@ class Request:
     prompt_report: Report | None
     cache_shortage: str | None = None
     """If the cache has lowered `max_tokens`, reaching that is an error, with this message."""
+    adapter: Adapter | None = None
+    lora_request: LoRARequest | None = None
+    """How the caller named it."""
 
     @cached_property
     def prompt_array(self) -> Indexes:

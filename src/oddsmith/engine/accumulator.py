@@ -155,6 +155,7 @@ class Accumulator:
             num_cached_tokens=start.num_cached_tokens,
             seed=request.seed,
             error=self._error,
+            lora_request=request.lora_request,
             weight_version=self.weight_version,
         )
         self._unread.clear()
@@ -168,7 +169,9 @@ class Accumulator:
     def _track(self, index: int) -> _Track:
         if index not in self._tracks:
             total = 0.0 if self.request.report and not self.request.ranked else None
-            self._tracks[index] = _Track(CompletionOutput(index, "", [], total, None))
+            self._tracks[index] = _Track(
+                CompletionOutput(index, "", [], total, None, lora_request=self.request.lora_request)
+            )
         return self._tracks[index]
 
     def _read_track(self, track: _Track, is_delta: bool) -> CompletionOutput:

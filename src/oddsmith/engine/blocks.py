@@ -47,6 +47,10 @@ def shared_root(salt: str | None, epoch: int = 0) -> bytes:
     return _key(b"unsalted %d" % epoch, b"") if salt is None else _key(b"salt %d" % epoch, salt.encode())
 
 
+def adapted_root(root: bytes, adapter_digest: str) -> bytes:
+    return _key(b"adapter", root + adapter_digest.encode())
+
+
 def private_root(request_id: int) -> bytes:
     return _key(b"request", str(request_id).encode())
 

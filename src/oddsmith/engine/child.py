@@ -1,5 +1,6 @@
 """The parent's end of an engine process, which a driver uses as it would a core."""
 
+import dataclasses
 import itertools
 import os
 import pickle
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 
 from oddsmith.checkpoints.overlay import Parameters, Weights
 from oddsmith.decoding.request import Request
+from oddsmith.engine.adapters import SentAdapters
 from oddsmith.engine.deltas import Delta
 from oddsmith.engine.messages import Abort, Refuse, Submit, Update
 from oddsmith.engine.watchdog import Watchdog
@@ -28,8 +30,10 @@ def _is_slow_to_compile(params: SamplingParams) -> bool:
 
 class Child:
     def __init__(
-        self, pickled_config: bytes, weights: Weights, idle: EngineStats, has_work: Callable[[], bool]
+        self, pickled_config: bytes, weights: Weights, idle: EngineStats, has_work: Callable[[], bool], adapters: int
     ) -> None:
+        """The process keeps the latest so many `adapters`."""
+        self._adapters = SentAdapters(adapters)
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "oddsmith.engine.process", str(theirs.fileno())]
@@ -67,13 +71,16 @@ class Child:
 
     def submit(self, requests: list[Request]) -> None:
         # Requests that share their params travel together, so that those are sent and compiled once.
-        for _, sharing in itertools.groupby(requests, key=lambda request: id(request.params)):
-            group = list(sharing)
+        for (_, adapter), sharing in itertools.groupby(requests, lambda request: (id(request.params), request.adapter)):
+            group = [dataclasses.replace(request, adapter=None) for request in sharing]
             ids = [request.id for request in group]
             try:
-                self.send(Submit(ids, pickle.dumps(group), _is_slow_to_compile(group[0].params)))
+                pickled = pickle.dumps(group)
             except InvalidRequestError as error:  # A processor's closure has changed since admission.
                 self.send(Refuse(ids, str(error)))
+                continue
+            sent = self._adapters.shortened(adapter) if adapter else None
+            self.send(Submit(ids, pickled, _is_slow_to_compile(group[0].params), sent))
 
     def abort(self, request_ids: list[int]) -> None:
         self.send(Abort(request_ids))

@@ -12,7 +12,7 @@ from oddsmith.decoding.request import Request
 from oddsmith.decoding.search import Move
 from oddsmith.decoding.step import Due, advance
 from oddsmith.engine.active_request import ActiveRequest
-from oddsmith.engine.blocks import private_root, shared_root
+from oddsmith.engine.blocks import adapted_root, private_root, shared_root
 from oddsmith.engine.cache import Cache
 from oddsmith.engine.deltas import Delta
 from oddsmith.engine.prompt_scores import score_prompts
@@ -85,6 +85,8 @@ class EngineCore:
         if request.params.skip_reading_prefix_cache or not self._caches_prefixes:
             return private_root(request.id), 0  # Its own samples still share.
         root = shared_root(request.cache_salt, self._epoch)
+        if request.adapter:
+            root = adapted_root(root, request.adapter.digest)
         if request.params.use_beam_search:
             return root, len(request.prompt_ids)  # Dead beams would flush the cache.
         return root, math.inf
@@ -116,7 +118,8 @@ class EngineCore:
                 positions += [(work, drafted) for drafted in range(len(work.draft) + 1)]
                 slots += slots_of(work.sequence.blocks, last, last + len(work.draft) + 1)
         remaining = iter(positions)
-        for logits in self._runner.logits(slots):
+        adapters = [work.sequence.source.request.adapter for work, _ in positions]
+        for logits in self._runner.logits(slots, adapters):
             rounds: dict[int, list[tuple[Work[Continuation], Logits]]] = defaultdict(list)
             for row, (work, drafted) in zip(logits, remaining, strict=False):
                 rounds[drafted].append((work, row))

@@ -13,15 +13,18 @@ from oddsmith.checkpoints.overlay import Weights
 from oddsmith.config import EngineArgs
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import ModelLoadError
+from oddsmith.models.adapter import Adapter
 from oddsmith.text.tokenizer import Tokenizer
 
 PREFIX = "oddsmith-"
+_ADAPTER = "-lora"
 # Keys of config.json that tell where and by what it was saved.
 _BOOKKEEPING = ("_name_or_path", "_commit_hash", "transformers_version")
 # These count by what they come to, so that two ways of asking for the same thing agree.
 _RESOLVED = {
     *("revision", "tokenizer", "tokenizer_revision", "hf_overrides", "chat_template", "max_model_len"),
     *("generation_config", "override_generation_config", "model_impl", "trust_remote_code"),
+    *("lora", "lora_modules"),
     *("backend", "device", "dtype", "quantization", "activation_dtype", "kv_cache_dtype"),
 }
 # These decide which requests there are, and not what one gives. Each result reports its own seed.
@@ -31,7 +34,11 @@ _BEFORE_A_REQUEST = {"seed", "max_logprobs", "max_beam_width", "max_result_bytes
 class Fingerprint:
     """Make it before the weights load. That costs nothing: files are read when a digest is first wanted."""
 
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, weights: Weights | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, tokenizer: Tokenizer, adapter: Adapter | None, weights: Weights | None = None
+    ) -> None:
+        """`adapter` is the one that requests have by default."""
+        self._adapter = adapter
         self._config, self._tokenizer, self.weights = config, tokenizer, weights or Weights()
         checkpoint = config.model.checkpoint
         self._weight_files = checkpoint.files.weight_files() if self.weights.reads_checkpoint else []
@@ -42,7 +49,9 @@ class Fingerprint:
         """For a model that is about to load again."""
         if self.weights.version and (changed := self.changed_weight_files()):
             raise ModelLoadError(f"{changed[0]} has changed or gone, and it held the tensors that no update replaced.")
-        return Fingerprint(self._config, self._tokenizer, self.weights) if self.files.changed_files() else self
+        if not self.files.changed_files():
+            return self
+        return Fingerprint(self._config, self._tokenizer, self._adapter, self.weights)
 
     def updated(self, weights: Weights) -> "Fingerprint":
         """For the same model under these."""
@@ -59,7 +68,7 @@ class Fingerprint:
     @functools.cached_property
     def text(self) -> str:
         text = f"{PREFIX}{self._config.backend.arithmetic}-{self.weights_digest[:16]}-{self._options_digest()[:8]}"
-        return f"{text}-v{self.weights.version}" if self.weights.version else text
+        return with_adapter(f"{text}-v{self.weights.version}" if self.weights.version else text, self._adapter)
 
     @property
     def weight_file_digests(self) -> dict[Path, str]:
@@ -86,6 +95,11 @@ class Fingerprint:
                 "options": _other_options(config.args),
             }
         )
+
+
+def with_adapter(fingerprint: str, adapter: Adapter | None) -> str:
+    """That of a request with this adapter, from its engine's."""
+    return f"{fingerprint.partition(_ADAPTER)[0]}{_ADAPTER}{adapter.digest[:16]}" if adapter else fingerprint
 
 
 def decides_results(option: str) -> bool:

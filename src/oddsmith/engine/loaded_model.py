@@ -8,10 +8,12 @@ from oddsmith.checkpoints.overlay import Parameters, Weights, as_weight
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.engine.runner import Runner
 from oddsmith.engine.weight_stores import require_memory
+from oddsmith.models.adapter_sites import AdapterSites
 
 
 class _Loaded(NamedTuple):
     backend: Backend
+    sites: AdapterSites | None
     network: Network
     parameters: Parameters
     weights: Weights
@@ -33,9 +35,9 @@ class LoadedModel:
 
     def runner(self) -> Runner:
         if self._runner is None:
-            config, (backend, network, _, _) = self._config, self._loaded
+            config, (backend, sites, network, _, _) = self._config, self._loaded
             executor = backend.executor(network, config.paging, config.num_blocks)
-            self._runner = Runner(executor, backend.sampler, config.vocab_size, config.num_blocks)
+            self._runner = Runner(executor, backend.sampler, config.vocab_size, config.num_blocks, sites)
         return self._runner
 
     def replace_weights(self, weights: Weights) -> None:
@@ -53,4 +55,5 @@ class LoadedModel:
 
     def _load(self, weights: Weights) -> _Loaded:
         backend = create_backend(self._config.backend)
-        return _Loaded(backend, *self._config.model.load(backend, self._config.args, weights), weights)
+        sites = AdapterSites(backend.adapters) if self._config.args.enable_lora else None
+        return _Loaded(backend, sites, *self._config.model.load(backend, self._config.args, weights, sites), weights)

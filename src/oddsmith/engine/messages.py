@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from oddsmith.checkpoints.overlay import Weights
 from oddsmith.engine.deltas import Delta
+from oddsmith.models.adapter import Adapter
 from oddsmith.outputs import EngineStats
 
 
@@ -13,6 +14,8 @@ class Submit(NamedTuple):
     requests: bytes
     """Pickled apart, so that a processor which cannot be unpickled fails only the requests that bring it."""
     slow_to_compile: bool
+    adapter: Adapter | str | None = None
+    """Of them all, as `SentAdapters` has shortened it."""
 
 
 class Abort(NamedTuple):

@@ -4,6 +4,7 @@ The parent sends the engine's config and weights, then the commands of messages.
 parameters once it is ready (or with the error that stopped it), then with an `Update` after each step.
 """
 
+import dataclasses
 import os
 import pickle
 import queue
@@ -17,6 +18,7 @@ from typing import NamedTuple, NoReturn
 
 from oddsmith.checkpoints.overlay import Parameters, Weights
 from oddsmith.decoding.request import Request
+from oddsmith.engine.adapters import SentAdapters
 from oddsmith.engine.core import EngineCore
 from oddsmith.engine.deltas import Delta
 from oddsmith.engine.loaded_model import LoadedModel
@@ -25,6 +27,7 @@ from oddsmith.engine.resolve import EngineConfig
 from oddsmith.engine.startup import control_compiler
 from oddsmith.engine.weight_stores import files_of
 from oddsmith.errors import ModelLoadError, OddsmithError, first_line
+from oddsmith.models.adapter import Adapter
 
 _update_folders: set[Path] = set()
 
@@ -46,6 +49,7 @@ class _CoreServer:
         self._refusals: list[Delta] = []
         self._answers: list[object] = []
         self._frozen = False
+        self._adapters = SentAdapters(config.args.max_cpu_loras)
         self._helpers = ThreadPoolExecutor(4)
 
     def serve(self) -> None:
@@ -65,10 +69,11 @@ class _CoreServer:
         match message:
             case Submit():
                 self._compiling.update(message.request_ids)
+                adapter = self._adapters.restored(message.adapter) if message.adapter else None
                 if message.slow_to_compile:  # Meanwhile, the others keep stepping.
-                    self._helpers.submit(lambda: self._inbox.put(self._compile(message)))
+                    self._helpers.submit(lambda: self._inbox.put(self._compile(message, adapter)))
                 else:
-                    self._handle(self._compile(message))
+                    self._handle(self._compile(message, adapter))
             case _Compiled(requests):
                 self._core.submit([request for request in requests if request.id in self._compiling])
                 self._compiling.difference_update(request.id for request in requests)
@@ -98,10 +103,10 @@ class _CoreServer:
             self._core = self._new_core()
         return self.model.parameters
 
-    def _compile(self, message: Submit) -> _Compiled | Refuse:
+    def _compile(self, message: Submit, adapter: Adapter | None) -> _Compiled | Refuse:
         """The compiler keeps the controls, for the core to find."""
         try:
-            requests: list[Request] = pickle.loads(message.requests)
+            requests = [dataclasses.replace(request, adapter=adapter) for request in pickle.loads(message.requests)]
             list(self._compiler.compile(requests))
         except Exception as error:
             return Refuse(message.request_ids, first_line(error))

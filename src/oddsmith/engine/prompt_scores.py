@@ -19,6 +19,7 @@ class _Scoring:
 
     def __init__(self, runner: Runner, active: ActiveRequest, report: Report, sequence: Sequence[Continuation]) -> None:
         self._runner, self._active, self._report = runner, active, report
+        self.adapter = active.request.adapter
         self._tokens = np.array(active.request.prompt_ids[active.scored : sequence.computed + 1], np.int32)
         first = active.scored - 1  # A token is scored by the position before it.
         self._slots = np.array(slots_of(sequence.blocks, first, first + len(self._tokens)), np.intp)
@@ -60,6 +61,7 @@ def score_prompts(runner: Runner, furthest: Mapping[ActiveRequest, Sequence[Cont
             scorings.append(_Scoring(runner, active, report, sequence))
     # One stream for all of them, so that short ones share a pass over the output layer.
     slots = [slot for scoring in scorings for slot in scoring.missing_slots]
-    rows = itertools.chain.from_iterable(runner.logits(slots))
+    adapters = [scoring.adapter for scoring in scorings for _ in scoring.missing_slots]
+    rows = itertools.chain.from_iterable(runner.logits(slots, adapters))
     for scoring in scorings:
         scoring.finish(rows)

@@ -49,6 +49,7 @@ class Supervisor:
         except Exception as error:
             message = f"logits_processors cannot be sent to the engine process: {first_line(error)}."
             raise InvalidRequestError(message, "logits_processors") from error
+        self._kept_adapters = config.args.max_cpu_loras
         self.lock = threading.RLock()
         self.restarts = 0
         self._idle = EngineStats(0, 0, config.num_blocks, 0, 0, 0)
@@ -159,7 +160,7 @@ class Supervisor:
             self._thread.join(10)
 
     def _new_child(self) -> Child:
-        return Child(self._pickled_config, self.version.weights, self._idle, self._has_work)
+        return Child(self._pickled_config, self.version.weights, self._idle, self._has_work, self._kept_adapters)
 
     def _has_work(self) -> bool:
         return self._ready and bool(self._commands or (self._driver.open and not self._frozen))

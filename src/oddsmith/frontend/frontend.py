@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import random
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from oddsmith.decoding.report import Report
 from oddsmith.decoding.request import Request
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.adapters import AdapterStore, Chosen
 from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.frontend.prompts import PromptReader
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams, for_chat
@@ -30,6 +31,11 @@ class Ask(NamedTuple):
     prompt: object
     params: object
     priority: object = 0
+    lora_request: object = None
+
+
+def under_adapter(asks: Iterable[Ask], lora_request: object) -> list[Ask]:
+    return [ask._replace(lora_request=lora_request) for ask in asks]
 
 
 class _Settings(NamedTuple):
@@ -45,6 +51,7 @@ class Frontend:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, compiler: ControlCompiler) -> None:
         self._config, self._args, self._compiler = config, config.args, compiler
         self._prompts = PromptReader(tokenizer, config.vocab_size, config.context_length)
+        self.adapters = AdapterStore(config)
         self._ids = itertools.count()
         # The system's source has no state for forked workers to share.
         self._seeds = secrets.SystemRandom() if self._args.seed is None else random.Random(self._args.seed % 2**64)
@@ -66,13 +73,16 @@ class Frontend:
         caller = self.new_caller() if caller is None else caller
         tokenization = check.mapping("tokenization_kwargs", tokenization_kwargs or {})
         settings: dict[tuple[int, bool], _Settings] = {}
+        adapters: dict[int, Chosen | None] = {}
         requests, result_bytes = [], 0
         for index, ask in enumerate(asks):
             with _about_prompt(index, len(asks)):
                 is_chat = isinstance(ask.prompt, ChatPrompt)
                 if (key := (id(ask.params), is_chat)) not in settings:
                     settings[key] = self._settings(ask.params, is_chat, output_kind)
-                requests.append(request := self._request(ask, settings[key], tokenization, caller))
+                if (named := id(ask.lora_request)) not in adapters:
+                    adapters[named] = self.adapters.choose(ask.lora_request)
+                requests.append(request := self._request(ask, settings[key], adapters[named], tokenization, caller))
                 self._check_result_size(request.result_bytes)
                 self._check_beams(request)
             result_bytes += request.result_bytes
@@ -121,7 +131,9 @@ class Frontend:
             return dataclasses.replace(report, token_ids=(), full_width=vocab_size)
         return report if report.token_ids else dataclasses.replace(report, top=min(count, vocab_size))
 
-    def _request(self, ask: Ask, settings: _Settings, tokenization: Mapping[str, object], caller: int) -> Request:
+    def _request(
+        self, ask: Ask, settings: _Settings, chosen: Chosen | None, tokenization: Mapping[str, object], caller: int
+    ) -> Request:
         params = settings.params
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **tokenization}
         text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
@@ -146,6 +158,8 @@ class Frontend:
             stop_tokens=settings.stop_tokens,
             report=settings.report,
             prompt_report=settings.prompt_report,
+            adapter=chosen.adapter if chosen else None,
+            lora_request=chosen.lora_request if chosen else None,
         )
 
     def _check_result_size(self, size: int) -> None:

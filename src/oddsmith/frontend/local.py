@@ -27,7 +27,8 @@ class LocalEngine:
         self.config, self.tokenizer = config, tokenizer = configure(args)
         compiler = control_compiler(config, tokenizer)
         self.frontend = Frontend(config, tokenizer, compiler)
-        self._fingerprint = self._next_fingerprint = Fingerprint(config, tokenizer)
+        self.adapters = self.frontend.adapters
+        self._fingerprint = self._next_fingerprint = Fingerprint(config, tokenizer, self.adapters.default_adapter)
         self._model = model = LoadedModel(config, self._fingerprint.weights)
         self.driver = Driver(lambda: EngineCore(config, model.runner(), compiler), lambda: model.weights.version)
         self._bulk_caller = self.frontend.new_caller()

@@ -42,7 +42,9 @@ class RemoteEngine:
         compiler.grammars.warm_up()
         self._frontend = Frontend(self.config, self.tokenizer, compiler)
         self._open: set[Accumulator] = set()
-        self.supervisor = Supervisor(self.config, Fingerprint(self.config, self.tokenizer))
+        self.adapters = self._frontend.adapters
+        fingerprint = Fingerprint(self.config, self.tokenizer, self.adapters.default_adapter)
+        self.supervisor = Supervisor(self.config, fingerprint)
         self.control = Control(self.config, self.supervisor)
         self.shutdown = weakref.finalize(self, self.control.close)
 

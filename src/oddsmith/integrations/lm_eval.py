@@ -63,14 +63,13 @@ class OddsmithLM(TemplateLM):  # type: ignore[misc]
         think_end_token: str | None = None,
         chat_template_args: JsonObject | None = None,
         truncation_side: str = "left",
-        lora_local_path: None = None,
+        lora_local_path: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         if not pretrained:
             raise InvalidRequestError("Name the model: --model_args pretrained=MODEL", "pretrained")
         check_option_names("model_args", options)
-        check.absent(lora_local_path=lora_local_path)
         self._truncation_side = check.one_of("truncation_side", truncation_side, ("left", "middle", "right"))
         self._think_end = None if think_end_token is None else check.text("think_end_token", think_end_token)
         self._template_args = dict(check.mapping("chat_template_args", chat_template_args or {}))
@@ -82,7 +81,8 @@ class OddsmithLM(TemplateLM):  # type: ignore[misc]
         if str(batch_size or 1) not in ("1", "auto") or max_batch_size:
             _log.warning("batch_size has no effect: the engine batches by max_num_seqs and max_num_batched_tokens.")
         # As with the harness's vLLM model, a task's settings are not mixed with the model's unasked.
-        self._llm = _ConfiguredLLM(pretrained, device=device, **{"generation_config": "vllm", **options})
+        options = {"generation_config": "vllm", "lora": lora_local_path, **options}
+        self._llm = _ConfiguredLLM(pretrained, device=device, **options)
         self._config, self.tokenizer = self._llm.config, self._llm.get_tokenizer()
         self._name, self._prefix = str(pretrained), start_token(self.tokenizer)
         if prefix_token_id is not None:

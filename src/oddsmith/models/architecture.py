@@ -1,10 +1,10 @@
 """A family's description of one model: its sizes, and where each weight lies in the checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oddsmith.backends.paging import CacheLayout
 from oddsmith.models.layers.layer import Layer
-from oddsmith.models.layers.parts import NormKind
+from oddsmith.models.layers.parts import NormKind, Projection
 from oddsmith.models.layers.per_layer import PerLayerEmbedding
 
 
@@ -45,6 +45,23 @@ class Architecture:
     """Patterns for the names of tensors that some checkpoints hold and nothing needs."""
     renamed: tuple[tuple[str, str], ...] = ()
     """Parts of the names of Transformers' parameters, each with what checkpoints have in its place."""
+    trained_as: "Architecture | None" = field(default=None, compare=False, repr=False)
+    """The same model under the names that adapters know, if the file has others."""
+
+    @property
+    def token_tables(self) -> tuple[Projection, Projection]:
+        """The embedding and the output layer."""
+        named = self.trained_as or self
+        embedding = self._table(self.embedding, named.embedding, self.vocab_size)
+        return embedding, self._table(self.output, named.output, self.vocab_size)
+
+    @property
+    def position_table(self) -> Projection | None:
+        name, trained_as = self.position_embedding, (self.trained_as or self).position_embedding
+        return self._table(name, trained_as, self.context_length) if name and trained_as else None
+
+    def _table(self, name: str, trained_as: str, rows: int) -> Projection:
+        return Projection({name: rows}, self.hidden_size, trained_as={trained_as: rows})
 
     @property
     def table_names(self) -> tuple[str, str]:

@@ -3,20 +3,25 @@
 from oddsmith.backends.interface import Backend, Linear, Step, Tensor
 from oddsmith.backends.weights import are_copies
 from oddsmith.checkpoints.tensor_source import TensorSource
+from oddsmith.models.adapter_sites import AdapterSites
 from oddsmith.models.architecture import Architecture
-from oddsmith.models.layers.parts import Loader, Projection
+from oddsmith.models.layers.parts import Loader
 
 
 class Decoder:
-    def __init__(self, backend: Backend, model: Architecture, tensors: TensorSource) -> None:
+    def __init__(
+        self, backend: Backend, model: Architecture, tensors: TensorSource, sites: AdapterSites | None = None
+    ) -> None:
         self._backend, self._embedding_scale = backend, model.embedding_scale
-        loader, width = Loader(backend, tensors, model.norms, model.branch_scale), model.hidden_size
+        loader, width = Loader(backend, tensors, model.norms, model.branch_scale, sites), model.hidden_size
         # The largest tensors go first, while there is most room for a second copy of one.
-        self._embedding, output = _load_vocabulary(backend, model, tensors)
-        self.is_tied = self._embedding is output
-        self._positions = None
-        if name := model.position_embedding:
-            self._positions = loader.linear(Projection({name: model.context_length}, width), exact=True)
+        tables = _load_vocabulary(backend, model, tensors)
+        self.is_tied = tables[0] is tables[1]
+        self._embedding, output = (
+            loader.adaptable(table, described.origins, width)
+            for table, described in zip(tables, model.token_tables, strict=True)
+        )
+        self._positions = loader.linear(model.position_table, exact=True) if model.position_table else None
         self._per_layer, widths = None, [width]
         if own := model.per_layer_embedding:
             self._per_layer, widths = own.load(loader), [width, own.width]

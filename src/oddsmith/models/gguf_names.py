@@ -22,6 +22,7 @@ def as_stored(
     return replace(
         model,
         norms=replace(model.norms, offset=0.0),  # Conversion has added it.
+        trained_as=model,
         prefixes=(),
         embedding="token_embd",
         position_embedding=model.position_embedding and "position_embd",
@@ -43,6 +44,11 @@ def interleaved_heads(model: Architecture) -> dict[str, InterleavedHeads]:
         for part, count in counts.items():
             modules[f"blk.{index}.attn_{part}"] = InterleavedHeads(count, shape.head_dim)
     return modules
+
+
+def _reordered(projection: Projection) -> Projection:
+    """Conversion has moved its rows or columns, so no adapter fits it."""
+    return replace(projection, trained_as={})
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,9 @@ class _Names:
         shape, qkv = attention.shape, attention.qkv
         if len(qkv.modules) == 1 and not shape.queries_only:
             queries, keys = shape.query_heads * shape.head_dim, shape.kv_heads * shape.head_dim
-            qkv = replace(qkv, modules={"q": queries, "k": keys, "v": keys})
+            qkv = qkv.stored_as({"q": queries, "k": keys, "v": keys})
+        if attention.order == "by_head":
+            qkv = _reordered(qkv)
         return replace(
             attention,
             qkv=self._projection(qkv, "attn_q", "attn_k", "attn_v", joined="attn_qkv"),
@@ -102,6 +110,8 @@ class _Names:
         )
 
     def _delta_net(self, net: GatedDeltaNet) -> GatedDeltaNet:
+        if net.shape.key_heads not in (1, net.shape.value_heads):
+            net = replace(net, inner=_reordered(net.inner), gates=_reordered(net.gates), out=_reordered(net.out))
         return GatedDeltaNet(
             shape=replace(net.shape, tiled=True),  # Conversion has reordered the value heads in every tensor.
             inner=self._projection(net.inner, "attn_qkv", "attn_gate", joined="attn_qkv_gate"),
@@ -145,7 +155,7 @@ class _Names:
         if len(mlp.inner.modules) == 1 and not mlp.alternating:
             inner = self._projection(mlp.inner, f"ffn_up{suffix}")
         else:
-            halves = replace(mlp.inner, modules=dict.fromkeys(["gate", "up"], mlp.out.inputs))
+            halves = mlp.inner.stored_as(dict.fromkeys(["gate", "up"], mlp.out.inputs))
             inner = self._projection(halves, f"ffn_gate{suffix}", f"ffn_up{suffix}", joined=f"ffn_gate_up{suffix}")
         out, out_norm = self._projection(mlp.out, f"ffn_down{suffix}"), mlp.out_norm and self.name("post_ffw_norm")
         return replace(mlp, inner=inner, alternating=False, out=out, out_norm=out_norm)
@@ -155,4 +165,4 @@ class _Names:
         modules = dict(zip(map(self.name, roles), projection.modules.values(), strict=False))
         joined = joined and self.name(joined)
         bias = projection.bias or any(f"{name}.bias" in self.tensors for name in (*modules, joined))
-        return Projection(modules, projection.inputs, bias, joined=joined)
+        return Projection(modules, projection.inputs, bias, joined=joined, trained_as=projection.trained_modules)

@@ -1,14 +1,17 @@
 """Chooses what will run a model, and learns its size before any weight is read."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from oddsmith.backends.choice import require_torch_extra
 from oddsmith.backends.interface import Backend, Network
+from oddsmith.backends.weights import Weight
 from oddsmith.base.checks import refuse, shown
 from oddsmith.base.json_data import JsonObject
 from oddsmith.checkpoints.checkpoint import Checkpoint
 from oddsmith.checkpoints.gguf.tensors import GgufTensors, InterleavedHeads
 from oddsmith.checkpoints.overlay import OverlaidTensors, Parameters, Weights
+from oddsmith.checkpoints.peft_folder import read_adapter
 from oddsmith.checkpoints.quantization import Quantization
 from oddsmith.checkpoints.quantized import Scheme, read_scheme, require_unquantized
 from oddsmith.checkpoints.tensor_source import TensorSource
@@ -16,6 +19,8 @@ from oddsmith.checkpoints.tensors import Tensors
 from oddsmith.config import EngineArgs
 from oddsmith.errors import ModelLoadError
 from oddsmith.models import families
+from oddsmith.models.adapter import Adapter, fit_adapter
+from oddsmith.models.adapter_sites import AdapterSites
 from oddsmith.models.architecture import Architecture, ModelSize
 from oddsmith.models.config import ModelConfig
 from oddsmith.models.decoder import Decoder
@@ -51,14 +56,27 @@ class ModelSource:
         stored = sum(file.stat().st_size for file in self.checkpoint.files.weight_files())
         return 4 * self.size.weights if self.scheme and self.scheme.widened_formats else stored
 
-    def load(self, backend: Backend, args: EngineArgs, weights: Weights) -> tuple[Network, Parameters]:
+    def load(
+        self, backend: Backend, args: EngineArgs, weights: Weights, sites: AdapterSites | None
+    ) -> tuple[Network, Parameters]:
         if (model := self.architecture) is None:
             from oddsmith.models.transformers_model import TransformersFiles
 
             return TransformersFiles(self.checkpoint.files, args).load(backend, self.size, weights)
         tensors = OverlaidTensors(lambda: self._tensors(model), weights)
-        decoder = Decoder(backend, model, tensors)
+        decoder = Decoder(backend, model, tensors, sites)
         return decoder, replace(tensors.taken, tied=[model.table_names] if decoder.is_tied else [])
+
+    def read_adapter(self, folder: Path) -> Adapter:
+        model = self.architecture
+        assert model is not None
+
+        def read_table(module: str) -> Weight:
+            tensors = self._tensors(model)
+            stored = next(name for name in (f"{module}.weight", *model.table_names) if name in tensors)  # If tied.
+            return tensors.take(stored, model.vocab_size, model.hidden_size)
+
+        return fit_adapter(model, read_adapter(folder), read_table)
 
     def is_described_by(self, config: JsonObject, args: EngineArgs) -> bool:
         """Whether that config.json computes the same from the same weights, however it is spelled or wrapped."""
@@ -109,6 +127,8 @@ def _from_gguf(checkpoint: Checkpoint, args: EngineArgs) -> ModelSource:
 
 def _through_transformers(checkpoint: Checkpoint, args: EngineArgs, needed_by: str) -> ModelSource:
     require_unquantized(checkpoint.config, needed_by)
+    if args.enable_lora:
+        raise ModelLoadError(f"{needed_by} cannot take adapters. Merge the adapter with PEFT, and load the result.")
     require_torch_extra(needed_by, "transformers")
     if args.backend == "native":
         refuse("backend", args.backend, 'torch or auto with model_impl="transformers"')

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 from oddsmith.base.checks import shown
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.adapters import AdapterStore
 from oddsmith.protocol.errors import UnknownModelError
 from oddsmith.protocol.requests import UNSUPPORTED, ModelRequest, unknown_fields
 
@@ -12,15 +13,21 @@ _log = logging.getLogger("oddsmith")
 
 
 class BodyChecker:
-    def __init__(self, names: list[str]) -> None:
-        self._names = names
+    def __init__(self, names: list[str], adapters: AdapterStore) -> None:
+        if taken := [name for name in names if name in adapters.named]:
+            raise InvalidRequestError(f"{shown(taken[0])} names both the model and an adapter.", "lora_modules")
+        self._names, self._adapters = names, adapters
         self._logged: set[str] = set()
 
     def check_model(self, name: str) -> None:
-        if name not in self._names:
+        if name not in self._names and name not in self._adapters.named:
             raise UnknownModelError(
                 f"The model {shown(name)} is not served. Use {self._names[0]!r}, or set --served-model-name.", "model"
             )
+
+    def lora_request(self, body: ModelRequest) -> str | None:
+        """The adapter that a checked body names, if it names one."""
+        return None if body.model in self._names else body.model or None
 
     def check(self, body: ModelRequest) -> list[str]:
         """Gives the names of unknown fields, made safe for a header and a log."""

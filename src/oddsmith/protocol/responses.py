@@ -152,7 +152,7 @@ class ModelCard(_Closed):
     created: int
     owned_by: str
     root: str
-    parent: None
+    parent: str | None
     max_model_len: int
     permission: list[str]
 

@@ -1,11 +1,13 @@
 """The routes that change what every client gets. They exist only with --enable-admin-routes, which needs a key."""
 
+import asyncio
 import os
 from pathlib import Path
 from typing import Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel, ConfigDict, Field
 
 from oddsmith.base.checks import require, shown
 from oddsmith.server.errors import ApiError
@@ -19,6 +21,18 @@ UNQUEUED_PATHS = ("/pause", "/resume", "/reset_prefix_cache", "/update_weights_f
 class WeightsFolder(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", protected_namespaces=())
     model_path: str
+
+
+class AdapterName(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    lora_name: str = Field(min_length=1, max_length=256)
+    lora_int_id: int | None = None
+    """vLLM's clients may send it. The name is enough."""
+
+
+class AdapterFolder(AdapterName):
+    lora_path: str
+    load_inplace: bool = False
 
 
 def permitted_folder(settings: Settings, given: str, param: str) -> Path:
@@ -47,6 +61,7 @@ def permitted_folder(settings: Settings, given: str, param: str) -> Path:
 class _Routes:
     def __init__(self, service: Service) -> None:
         self._settings, self._engine, self._control = service.settings, service.engine, service.engine.control
+        self._names, self._adapters, self._changing_adapters = service.names, service.engine.adapters, asyncio.Lock()
 
     async def pause(self, mode: Literal["abort", "wait", "keep"] = "abort", clear_cache: bool = True) -> dict[str, str]:
         await self._control.pause(mode, clear_cache)
@@ -67,6 +82,22 @@ class _Routes:
         folder = permitted_folder(self._settings, body.model_path, "model_path")
         return self._about(await self._control.update_weights(folder))
 
+    async def load_lora_adapter(self, body: AdapterFolder) -> str:
+        name, folder = body.lora_name, permitted_folder(self._settings, body.lora_path, "lora_path")
+        require(name not in self._names, "lora_name", f"{shown(name)} is the name of the model itself.")
+        async with self._changing_adapters:
+            is_free = body.load_inplace or name not in self._adapters.named
+            require(is_free, "lora_name", f"{shown(name)} is loaded already. To replace it, set load_inplace.")
+            await asyncio.to_thread(self._adapters.add, name, folder)
+        return f"Loaded the adapter {shown(name)}."
+
+    async def unload_lora_adapter(self, body: AdapterName) -> str:
+        async with self._changing_adapters:
+            if body.lora_name not in self._adapters.named:
+                raise ApiError(404, f"No adapter is named {shown(body.lora_name)}.", "lora_name")
+            self._adapters.remove(body.lora_name)
+        return f"Unloaded the adapter {shown(body.lora_name)}."
+
     async def weight_info(self) -> dict[str, str]:
         return self._about(self._engine.weight_version)
 
@@ -85,3 +116,6 @@ def add_admin_routes(router: APIRouter, service: Service) -> None:
     router.post("/reset_prefix_cache")(routes.reset_prefix_cache)
     router.post("/update_weights_from_disk")(routes.update_weights_from_disk)
     router.get("/weight_info")(routes.weight_info)
+    if service.engine.config.args.enable_lora:
+        router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)(routes.load_lora_adapter)
+        router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)(routes.unload_lora_adapter)

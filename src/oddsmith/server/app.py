@@ -17,7 +17,6 @@ from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
-from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.server.access import AccessMiddleware
 from oddsmith.server.admin import add_admin_routes
 from oddsmith.server.body import LimitedRoute
@@ -38,7 +37,7 @@ class _Routes:
     def __init__(self, service: Service) -> None:
         self._service, self._tokenizer, self._config = service, service.tokenizer, service.engine.config
         self._started = int(time.time())
-        self._body_checker = BodyChecker(service.names)
+        self._body_checker = service.body_checker
         self._tokenizer_class = self._config.model.checkpoint.tokenizer_class()
 
     def _checked(self, body: requests.ModelRequest) -> dict[str, str]:
@@ -101,17 +100,19 @@ class _Routes:
         )
 
     async def models(self) -> responses.ModelList:
-        return responses.ModelList(object="list", data=[await self.model(name) for name in self._service.names])
+        names = [*self._service.names, *self._service.engine.adapters.named]
+        return responses.ModelList(object="list", data=[await self.model(name) for name in names])
 
     async def model(self, model: str) -> responses.ModelCard:
         self._body_checker.check_model(model)
+        adapter = self._service.engine.adapters.named.get(model)
         return responses.ModelCard(
             id=model,
             object="model",
             created=self._started,
             owned_by="oddsmith",
-            root=self._config.model_name,
-            parent=None,
+            root=str(adapter.lora_request.lora_path) if adapter else self._config.model_name,
+            parent=self._service.names[0] if adapter else None,
             max_model_len=self._config.max_model_len,
             permission=[],
         )

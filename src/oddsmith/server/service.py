@@ -17,12 +17,14 @@ from oddsmith.analysis.scoring import Scorer
 from oddsmith.base.checks import in_bytes, shown
 from oddsmith.base.json_data import JsonObject
 from oddsmith.decoding.request import Request
+from oddsmith.engine.fingerprint import with_adapter
 from oddsmith.errors import EnginePausedError, GenerationError, InvalidRequestError
-from oddsmith.frontend.frontend import Ask
+from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
+from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.replies import Reply, envelope, reply_to, usage
-from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, LoglikelihoodRequest
+from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, LoglikelihoodRequest, ModelRequest
 from oddsmith.protocol.translate import Translator, in_the_words_of
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.server.errors import busy, error_body
@@ -55,6 +57,7 @@ class Service:
     def __init__(self, engine: RemoteEngine, settings: Settings) -> None:
         self.engine, self.settings, self.tokenizer = engine, settings, engine.tokenizer
         self.names = list(settings.served_model_name) or [engine.config.model_name]
+        self.body_checker = BodyChecker(self.names, engine.adapters)
         self.translator = Translator(engine.config, engine.tokenizer, settings.trust_request_chat_template)
         self.limits = TokenLimits(engine.tokenizer, engine.config.max_model_len, settings.max_tokenize_tokens)
         self.metrics = Metrics(engine.supervisor, self.names[0])
@@ -83,6 +86,10 @@ class Service:
                 param,
             )
 
+    def admit(self, body: ModelRequest, asks: Sequence[Ask], tokenization: JsonObject | None = None) -> list[Request]:
+        """Under the adapter that the body names."""
+        return self.engine.admit(under_adapter(asks, self.body_checker.lora_request(body)), tokenization)
+
     def _admit(self, body: CompletionRequest | ChatRequest, id: str) -> tuple[list[Request], int]:
         """The requests for the engine, and how many logprobs their JSON could hold."""
         with in_the_words_of(body):
@@ -91,7 +98,7 @@ class Service:
             self._check_fan_out(len(translated.prompts) * (params.best_of or params.n), _fan_out_field(params))
             if params.truncate_prompt_tokens is not None:
                 self.limits.check_truncated(translated.prompts)
-            requests = self.engine.admit(translated.asks, translated.tokenization)
+            requests = self.admit(body, translated.asks, translated.tokenization)
             entries = self._checked_json_logprobs(body, requests)
         if self.settings.enable_log_requests:
             _log.info("Request %s: %r with %r", shown(id), translated.prompts, params)
@@ -126,7 +133,8 @@ class Service:
                     if _was_aborted_unstarted(output):
                         raise EnginePausedError("Generation was paused before the request had started. Send it again.")
                     if output.weight_version is not None:
-                        about["system_fingerprint"] = self.engine.supervisor.fingerprints[output.weight_version]
+                        fingerprint = self.engine.supervisor.fingerprints[output.weight_version]
+                        about["system_fingerprint"] = with_adapter(fingerprint, requests[index].adapter)
                     yield index, output
         finally:
             for meter in meters:
@@ -188,7 +196,7 @@ class Service:
                 for passage in passages
                 for ask in passage.asks()
             ]
-            return passages, self.engine.admit(asks)
+            return passages, self.admit(body, asks)
         except InvalidRequestError as error:
             error.param = "priority" if error.param == "priority" else "requests"
             raise

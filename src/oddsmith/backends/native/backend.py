@@ -20,6 +20,7 @@ from oddsmith.backends.interface import (
     Routing,
     Tensor,
 )
+from oddsmith.backends.native.adapters import NativeAdapters
 from oddsmith.backends.native.executor import NativeExecutor, NativeStep
 from oddsmith.backends.native.kernels import Kernels
 from oddsmith.backends.native.packer import Packer
@@ -43,6 +44,7 @@ class NativeBackend:
         self._shapes: dict[AttentionShape, object] = {}
         """The kernels' own form of each. A step plans once for all layers of one shape."""
         self.sampler = NativeSampler(kernels)
+        self.adapters = NativeAdapters(kernels)
 
     def linear(
         self,
@@ -85,15 +87,18 @@ class NativeBackend:
 
     def compile(self, function: LayerFunction, *widths: int) -> LayerFunction:
         program, pool = self._module.Program(lambda x, *others: function(x, None, *others), widths), self._pool
+        adapters = self.adapters
 
         def run(x: Floats, step: NativeStep | None, *others: Floats) -> Floats:
-            result: Floats | None = program.run(pool, [x, *others], step and step.native)
+            result: Floats | None = program.run(pool, [x, *others], step and step.native, adapters.selection)
             return x if result is None else result
 
         return run
 
     def embed(self, table: Linear, ids: Sequence[int]) -> Tensor:
-        return self._pool.embed(table, ids)
+        rows = self._pool.embed(table, ids)
+        self.adapters.add_to_embedding(rows, table, ids)
+        return rows
 
     def executor(self, network: Network, paging: Paging, pages: int) -> NativeExecutor:
         return NativeExecutor(self._kernels, network, list(self._shapes.values()), paging, pages, self._cache_dtype)

@@ -18,6 +18,7 @@ from oddsmith.backends.interface import (
     Routing,
 )
 from oddsmith.backends.paging import Paging
+from oddsmith.backends.torch.adapters import AdaptedLinear, TorchAdapters
 from oddsmith.backends.torch.attention import PagedAttention
 from oddsmith.backends.torch.cache import TorchCache
 from oddsmith.backends.torch.executor import TorchExecutor
@@ -47,6 +48,7 @@ class TorchBackend:
         self.captures_graphs = captures_graphs
         """An op that asks the host what to do next turns this off."""
         self.sampler = TorchSampler()
+        self.adapters = TorchAdapters(self.linear_type, self.device, self.dtype)
 
     def weight_type(self, stored: torch.dtype) -> torch.dtype:
         return self.dtype
@@ -98,8 +100,10 @@ class TorchBackend:
         return function
 
     def embed(self, table: Linear, ids: Sequence[int]) -> Tensor:
+        if isinstance(table, AdaptedLinear):
+            return table.add_to_embedding(self.embed(table.base, ids), ids)
         return cast(TorchLinear, table).weight[ids].to(self.dtype)
 
     def executor(self, network: Network, paging: Paging, pages: int) -> TorchExecutor:
         cache = TorchCache(paging, pages, self.device, self.dtype, self.cache_dtype)
-        return self.executor_type(network, cache, self.captures_graphs)
+        return self.executor_type(network, cache, self.captures_graphs and not self.adapters.are_attached)

@@ -38,10 +38,16 @@ class TorchLinear:
     gated: bool
 
     def __call__(self, x: Tensor) -> Tensor:
-        y, activate = functional.linear(x, self.weight, self.bias), ACTIVATIONS[self.activation]
+        return self.activated(self.sums(x))
+
+    def sums(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+    def activated(self, sums: Tensor) -> Tensor:
+        activate = ACTIVATIONS[self.activation]
         if not self.gated:
-            return activate(y)
-        gates, values = y.chunk(2, dim=1)
+            return activate(sums)
+        gates, values = sums.chunk(2, dim=1)
         if self.activation == "clamped_swiglu":
             values = values.clamp(-_CLAMP, _CLAMP) + 1
         return activate(gates) * values

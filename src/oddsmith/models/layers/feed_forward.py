@@ -1,7 +1,7 @@
 """The kinds of feed-forward: one MLP, or a mixture of them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -72,7 +72,8 @@ class MixtureOfExperts:
         scales = loader.floats(self.scales, count) if self.scales else np.ones(count, np.float32)
         routing = Routing(self.chosen, self.normalized, self.sigmoid, bias, scales * self.scale)
         router = loader.linear(self.router, exact=True)
-        experts = [(expert.load_inner(loader), loader.linear(expert.out)) for expert in self.experts]
+        plain = replace(loader, sites=None)
+        experts = [(expert.load_inner(plain), plain.linear(expert.out)) for expert in self.experts]
         return router, loader.backend.experts(experts, routing)
 
     def load(self, loader: Loader) -> FeedForwardFunction:

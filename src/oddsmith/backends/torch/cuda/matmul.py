@@ -135,6 +135,10 @@ class TritonLinear(TorchLinear):
         outputs = len(self.weight) // 2 if self.gated else len(self.weight)
         return self.multiply(x, x.new_empty((len(x), outputs)), accumulate=False)
 
+    def sums(self, x: Tensor) -> Tensor:
+        plain = TritonLinear(self.weight, self.bias, "none", gated=False)(x)
+        return torch.cat([plain[:, 0::2], plain[:, 1::2]], 1) if self.gated else plain
+
     def add_to(self, total: Tensor, x: Tensor) -> Tensor:
         return self.multiply(x, total, accumulate=True)
 

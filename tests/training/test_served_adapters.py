@@ -1,0 +1,104 @@
+"""Adapters through the server, jobs and the command line, against the offline engine."""
+
+import json
+import shutil
+
+import pytest
+from helpers import cli
+from jobs import ERROR, run_job, write_jsonl
+from peft_adapters import save_adapter
+from serving import serving, wait_for
+
+from oddsmith import LLM, SamplingParams
+from oddsmith.data import read_provenance
+
+GREEDY = {"temperature": 0, "max_tokens": 4, "logprobs": 0}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate("abc"):
+        save_adapter(tiny, folder / name, seed)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(tiny, folder):
+    llm = LLM(tiny, lora_modules={name: folder / name for name in "abc"})
+
+    def logprobs(name):
+        (output,) = llm.generate("The cat", SamplingParams(**GREEDY), lora_request=name, use_tqdm=False)
+        return output.outputs[0].logprobs.arrays.chosen.tolist()
+
+    return {name: logprobs(name) for name in (None, *"abc")}
+
+
+@pytest.fixture(scope="module")
+def served(tiny, folder):
+    modules = ["--lora-modules", f"a={folder}/a", json.dumps({"name": "b", "path": str(folder / "b")})]
+    admin = ["--enable-admin-routes", "--admin-folder", folder, "--api-key", "none"]
+    with serving(tiny, *modules, "--max-loras", 2, "--max-cpu-loras", 1, *admin) as server:
+        server.http.headers["Authorization"] = "Bearer none"
+        yield server
+
+
+def logprobs_of(server, model):
+    return server.openai.completions.create(model=model, prompt="The cat", **GREEDY).choices[0].logprobs.token_logprobs
+
+
+def test_a_requests_model_names_its_adapter(served, expected, tiny, folder):
+    for name in ("a", "a", "b", "m", "a"):
+        assert logprobs_of(served, name) == pytest.approx(expected.get(name, expected[None]), rel=1e-7)
+    assert [(model.id, model.parent) for model in served.openai.models.list()] == [("m", None), ("a", "m"), ("b", "m")]
+    assert served.post("/v1/completions", model="a")["system_fingerprint"] == LLM(tiny, lora=folder / "a").fingerprint
+    served.post("/v1/completions", 404, model="c")
+
+
+def test_loading_and_unloading(served, expected, folder):
+    def post(route, status, **body):
+        response = served.http.post(f"/v1/{route}_lora_adapter", json=body)
+        assert response.status_code == status, response.text
+        return response.text
+
+    shutil.copytree(folder / "c", folder / "passing")
+    assert post("load", 200, lora_name="new", lora_path="passing") == "Loaded the adapter 'new'."
+    shutil.rmtree(folder / "passing")
+    served.engine().kill()
+    wait_for(lambda: served.metric("engine_restarts_total"))
+    assert logprobs_of(served, "new") == pytest.approx(expected["c"], rel=1e-7)
+
+    assert "load_inplace" in post("load", 400, lora_name="new", lora_path="a")
+    assert "not an adapter" in post("load", 400, lora_name="new", lora_path=".", load_inplace=True)
+    post("load", 400, lora_name="m", lora_path="a")
+    post("load", 403, lora_name="other", lora_path="..")
+    post("load", 200, lora_name="new", lora_path="a", load_inplace=True)
+    assert logprobs_of(served, "new") == pytest.approx(expected["a"], rel=1e-7)
+    post("unload", 200, lora_name="new")
+    post("unload", 404, lora_name="new")
+    served.post("/v1/completions", 404, model="new")
+
+
+def test_a_rows_model_names_its_adapter(tiny, folder, expected, tmp_path):
+    def run(models, **engine):
+        source = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "The cat", "model": model} for model in models])
+        return run_job(tiny, source, sampling=GREEDY, engine=engine)
+
+    def totals(*names):
+        return pytest.approx([sum(expected[name]) for name in names], rel=1e-6)
+
+    *rows, unknown = run(["a", None, str(tiny), "b"], lora_modules={"a": folder / "a"})
+    assert [row["cumulative_logprob"] for row in rows] == totals("a", None, None)
+    assert "No adapter is named 'b'" in unknown[ERROR]
+    assert list(read_provenance(tmp_path / "out.parquet")["adapters"]) == ["a"]
+    assert [row["cumulative_logprob"] for row in run([str(folder / "b")], enable_lora=True)] == totals("b")
+    assert [row["cumulative_logprob"] for row in run(["any text"])] == totals(None)
+
+
+def test_compare_shows_what_an_adapter_changed(tiny, folder):
+    def mean_kl(*flags):
+        return json.loads(cli("compare", tiny, tiny, "--input", "-", "--json", *flags, stdin=b"The cat sat."))[
+            "mean_kl"
+        ]
+
+    assert mean_kl("-b", f"lora={folder}/a") > 0.01
