@@ -10,6 +10,7 @@ import machine
 import over_http
 import race
 import speculation
+import verifying
 from engines import ENGINES
 from workloads import WORKLOADS
 
@@ -31,6 +32,8 @@ PARTS = {
     "adapters": adapters.main,
     "jobs": batch_jobs.jobs,
     "eval": batch_jobs.evaluation,
+    "verify": verifying.speed,
+    "verify-references": verifying.references,
 }
 
 if __name__ == "__main__":
@@ -43,6 +46,7 @@ if __name__ == "__main__":
     parser.add_argument("--python", nargs="+", default=[], help="Interpreters in which to look for the peers.")
     parser.add_argument("--gguf", nargs="+", default=[], help="GGUF files made from the model.")
     parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench.")
+    parser.add_argument("--llama-server", default="llama-server", help="llama.cpp's server.")
     parser.add_argument("--chart", default="race.png", help="Where the race's picture goes.")
     args = parser.parse_args()
     config, args.tokenizer = configure(EngineArgs(args.model))

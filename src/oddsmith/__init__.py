@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from oddsmith.lora.request import LoRARequest as LoRARequest
     from oddsmith.outputs import *  # noqa: F403
     from oddsmith.sampling_params import *  # noqa: F403
+    from oddsmith.verification import Verification as Verification
+    from oddsmith.verification import verify as verify
 
     __version__: str
 
@@ -33,6 +35,7 @@ _NAMES = {
     "Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",
     "sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind SamplingParams "
     "StructuredOutputsParams",
+    "verification": "Verification verify",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -14,6 +14,7 @@ import pytest
 from helpers import cli, run
 from jobs import ERROR, assert_same_as_generate, read_everywhere, run_job, write_jsonl
 
+from oddsmith import verify
 from oddsmith.data import EngineProcessorConfig, build_llm_processor, build_processor, read_provenance
 from oddsmith.data.postprocess import Postprocessor
 from oddsmith.data.processor import map_on_actors
@@ -57,6 +58,8 @@ def test_rows_keep_their_own_settings_and_equal_generate(ray, llm, tiny, tmp_pat
     assert rows[1]["seed"] == 2**53 + 1
     assert "max_model_len=512" in failed[ERROR]
     assert (failed["logprobs"], failed["finish_reason"]) == ([], "error")
+    checked = verify(tiny, tmp_path)  # The row with a lambda cannot be repeated.
+    assert (checked.exact.rows, checked.exact.differing_rows, checked.unchecked_rows) == (5, 0, 1)
     assert len({pyarrow.parquet.read_schema(file).remove_metadata() for file in tmp_path.iterdir()}) == 1
     assert ray.data.read_parquet(tmp_path).materialize().count() == 7
     source = read_provenance(tmp_path)

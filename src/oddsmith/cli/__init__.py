@@ -16,10 +16,11 @@ from oddsmith.cli.launch_line import LaunchCommand
 from oddsmith.cli.score import score
 from oddsmith.cli.serve import serve
 from oddsmith.cli.terminal import print_error
+from oddsmith.cli.verify import verify
 from oddsmith.errors import OddsmithError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, chat, score, inspect, compare, serve, batch, run_batch):
+for command in (generate, chat, score, inspect, compare, verify, serve, batch, run_batch):
     app.command(no_args_is_help=True, cls=None if command is compare else LaunchCommand)(command)
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command("eval", context_settings=_PASS_THROUGH, add_help_option=False)(evaluate)

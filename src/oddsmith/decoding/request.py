@@ -41,6 +41,8 @@ class Request:
     adapter: Adapter | None = None
     lora_request: LoRARequest | None = None
     """How the caller named it."""
+    claims: tuple[tuple[int, ...], ...] = ()
+    """For a request that is being verified, the tokens that each sample is said to have."""
 
     @cached_property
     def prompt_array(self) -> Indexes:

@@ -3,9 +3,11 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from oddsmith.backends.sampler import Logits
+from oddsmith.decoding.claims import has_departed, stand_in_for
 from oddsmith.decoding.compiler import ControlCompiler
 from oddsmith.decoding.continuation import Continuation
 from oddsmith.decoding.request import Request
@@ -23,6 +25,8 @@ from oddsmith.engine.sequence import Rank, Schedule, Sequence, Work
 from oddsmith.engine.speculator import Speculator
 from oddsmith.outputs import EngineStats
 from oddsmith.sampling_params import RequestOutputKind
+
+_Owner = TypeVar("_Owner")
 
 
 class EngineCore:
@@ -47,7 +51,8 @@ class EngineCore:
             self._requests[request.id] = active = ActiveRequest(request, controls, streams)
             rank, (root, cacheable) = Rank(request.priority, request.caller, request.id), self._caching(request)
             for continuation in active.search.first:
-                active.sequences[continuation] = self._scheduler.add(continuation, rank, root, cacheable)
+                source = stand_in_for(continuation) if request.claims else continuation
+                active.sequences[continuation] = self._scheduler.add(source, rank, root, cacheable)
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
@@ -67,7 +72,9 @@ class EngineCore:
 
         furthest = self._note_progress(schedule)
         score_prompts(self._runner, furthest)
-        self._decode([work for work in schedule.work if not work.sequence.gap])
+        claimed = [work.sequence for work in schedule.work if self._is_stand_in(work.sequence.source)]
+        self._decode([work for work in schedule.work if not (work.sequence.gap or work.sequence in claimed)])
+        self._follow_claims(claimed)
         self._speculator.drop_drafts(schedule)
 
         deltas = [delta for active in furthest if (delta := active.take_delta())]
@@ -117,14 +124,40 @@ class EngineCore:
                 active.first_token_time = active.first_token_time or time.time()
                 positions += [(work, drafted) for drafted in range(len(work.draft) + 1)]
                 slots += slots_of(work.sequence.blocks, last, last + len(work.draft) + 1)
-        remaining = iter(positions)
         adapters = [work.sequence.source.request.adapter for work, _ in positions]
-        for logits in self._runner.logits(slots, adapters):
-            rounds: dict[int, list[tuple[Work[Continuation], Logits]]] = defaultdict(list)
-            for row, (work, drafted) in zip(logits, remaining, strict=False):
-                rounds[drafted].append((work, row))
-            for drafted in sorted(rounds):
-                self._choose(rounds[drafted], drafted)
+        for drafted, rows in _rounds(positions, self._runner.logits(slots, adapters)):
+            self._choose(rows, drafted)
+
+    def _is_stand_in(self, source: Continuation) -> bool:
+        return bool(source.request.claims) and source not in self._active(source).sequences
+
+    def _follow_claims(self, sequences: list[Sequence[Continuation]]) -> None:
+        """Has each sample choose its tokens as far as its claim has been computed."""
+        positions: list[tuple[Continuation, int]] = []
+        slots: list[int] = []
+        for sequence in sequences:
+            sample = self._active(sequence.source).search.first[sequence.source.index]
+            own = slots_of(sequence.blocks, len(sample.token_ids) - 1, sequence.computed)
+            positions += [(sample, ahead) for ahead in range(len(own))]
+            slots += own
+        following = {sample for sample, _ in positions}
+        adapters = [sample.request.adapter for sample, _ in positions]
+        for _, rows in _rounds(positions, self._runner.logits(slots, adapters)):
+            due = [Due(self._active(sample).search, sample, row) for sample, row in rows if sample in following]
+            for move in advance(self._runner.sampler, due):
+                if not move.successors:
+                    following.remove(move.parent)
+                    self._follow(move)
+                elif has_departed(move.parent):
+                    following.remove(move.parent)
+                    self._drop_claim(move.parent)
+
+    def _drop_claim(self, sample: Continuation) -> None:
+        """The sample starts again as itself, and finds what its stand-in got right in the prefix cache."""
+        sequences = self._active(sample).sequences
+        claimed = sequences[sample]
+        self._scheduler.remove(claimed)
+        sequences[sample] = self._scheduler.add(sample, claimed.rank, claimed.root, claimed.cacheable)
 
     def _choose(self, rows: list[tuple[Work[Continuation], Logits]], drafted: int) -> None:
         """The rows are the logits after so many tokens of each draft."""
@@ -141,3 +174,15 @@ class EngineCore:
         sequences = self._active(move.parent).sequences
         for branch in self._scheduler.branch(sequences.pop(move.parent), move.successors):
             sequences[branch.source] = branch
+
+
+def _rounds(
+    positions: list[tuple[_Owner, int]], slices: Iterable[Iterable[Logits]]
+) -> Iterator[tuple[int, list[tuple[_Owner, Logits]]]]:
+    """Each position is an owner, and how far ahead of it its logits are. Those equally far ahead come together."""
+    remaining = iter(positions)
+    for logits in slices:
+        rounds: dict[int, list[tuple[_Owner, Logits]]] = defaultdict(list)
+        for row, (owner, ahead) in zip(logits, remaining, strict=False):
+            rounds[ahead].append((owner, row))
+        yield from sorted(rounds.items())

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import json
+import re
 from pathlib import Path
 
 from oddsmith.base.json_data import JsonObject
@@ -16,7 +17,7 @@ from oddsmith.errors import ModelLoadError
 from oddsmith.models.adapter import Adapter
 from oddsmith.text.tokenizer import Tokenizer
 
-PREFIX = "oddsmith-"
+_PREFIX = "oddsmith-"
 _ADAPTER = "-lora"
 # Keys of config.json that tell where and by what it was saved.
 _BOOKKEEPING = ("_name_or_path", "_commit_hash", "transformers_version")
@@ -67,7 +68,7 @@ class Fingerprint:
 
     @functools.cached_property
     def text(self) -> str:
-        text = f"{PREFIX}{self._config.backend.arithmetic}-{self.weights_digest[:16]}-{self._options_digest()[:8]}"
+        text = f"{_PREFIX}{self._config.backend.arithmetic}-{self.weights_digest[:16]}-{self._options_digest()[:8]}"
         return with_adapter(f"{text}-v{self.weights.version}" if self.weights.version else text, self._adapter)
 
     @property
@@ -100,6 +101,12 @@ class Fingerprint:
 def with_adapter(fingerprint: str, adapter: Adapter | None) -> str:
     """That of a request with this adapter, from its engine's."""
     return f"{fingerprint.partition(_ADAPTER)[0]}{_ADAPTER}{adapter.digest[:16]}" if adapter else fingerprint
+
+
+def arithmetic_version_in(fingerprint: str) -> int | None:
+    """None for PyTorch's, for release 0.1.0's and for other engines'."""
+    found = re.match(rf"{_PREFIX}native(\d{{1,9}})-", fingerprint)
+    return int(found[1]) if found else None
 
 
 def decides_results(option: str) -> bool:

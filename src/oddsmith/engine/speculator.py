@@ -39,7 +39,7 @@ class Speculator:
 
     def _draft(self, sample: Continuation, most: int) -> list[int]:
         most = min(most, sample.request.max_tokens - sample.num_generated - 1)
-        if most <= 0 or sample.request.params.use_beam_search:
+        if most <= 0 or sample.request.params.use_beam_search or sample.request.claims:
             return []
         draft: list[int] = []
         for proposer in self._proposers:

@@ -21,7 +21,16 @@ _MAMBA_KEYS = ("conv_kernel", "state_size", "group_count", "inner_size", "time_s
 
 def describe(config: ModelConfig) -> Architecture:
     config.require(architectures=["GraniteForCausalLM"])
-    return _layout(config, config.flag("mlp_bias", False))
+    model = _layout(config, config.flag("mlp_bias", False))
+    return llama.with_layers(model, _trained_as_hybrid) if config.flag("converted_from_hybrid", False) else model
+
+
+def _trained_as_hybrid(index: int, layer: Layer) -> Layer:
+    """Its adapters know the hybrid kind's names."""
+    mlp, at = llama.mlp_of(layer), f"layers.{index}.shared_mlp"
+    inner = replace(mlp.inner, trained_as={f"{at}.input_linear": mlp.inner.outputs})
+    out = replace(mlp.out, trained_as={f"{at}.output_linear": mlp.out.outputs})
+    return replace(layer, feed_forward=replace(mlp, inner=inner, out=out))
 
 
 def _layout(config: ModelConfig, mlp_bias: bool) -> Architecture:
@@ -64,6 +73,7 @@ def gguf_config(keys: GgufKeys) -> JsonObject:
     keys.require("rope.scaling.finetuned", True)  # For Granite, this says whether there is a rotary embedding.
     # A file made from the hybrid kind of config has its unused settings too.
     keys.ignore("expert_shared_feed_forward_length", *(f"ssm.{key}" for key in _MAMBA_KEYS))
+    config["converted_from_hybrid"] = keys.get("ssm.conv_kernel") is not None
     config["attention_multiplier"] = keys.number_if_set("attention.scale") or 1 / math.sqrt(config["head_dim"])
     return config | {name: keys.number_if_set(key) for name, key in _MULTIPLIERS.items()}
 
