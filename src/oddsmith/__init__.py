@@ -29,8 +29,8 @@ _NAMES = {
     "errors": "EngineDeadError EnginePausedError GenerationError InvalidRequestError ModelLoadError OddsmithError",
     "llm": "LLM",
     "lora.request": "LoRARequest",
-    "outputs": "BeamSearchOutput BeamSearchSequence CompletionOutput EngineStats FlatLogprobs LoglikelihoodOutput "
-    "Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",
+    "outputs": "BeamSearchOutput BeamSearchSequence ClassificationOutput CompletionOutput EngineStats FlatLogprobs "
+    "LoglikelihoodOutput Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",
     "sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind SamplingParams "
     "StructuredOutputsParams",
 }

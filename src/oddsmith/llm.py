@@ -8,13 +8,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from oddsmith.analysis.classification import Classification
 from oddsmith.analysis.passages import Passage
 from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
 from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.chat import ChatOptions, chat_prompt
+from oddsmith.frontend.chat import ChatOptions, awaiting_reply, chat_prompt
 from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.frontend.prompts import Prompt
@@ -23,6 +24,7 @@ from oddsmith.lora.request import LoRARequest
 from oddsmith.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
+    ClassificationOutput,
     LoglikelihoodOutput,
     PerplexityOutput,
     RequestOutput,
@@ -187,7 +189,36 @@ class LLM:
         outputs = self._score(passages, use_tqdm, lora_request)
         return Results(passage.read_perplexity(outputs) for passage in passages)
 
-    def _score(self, passages: list[Passage], use_tqdm: Progress, lora_request: object) -> Iterator[RequestOutput]:
+    def classify(
+        self,
+        prompts: str | Sequence[int] | Sequence[Message] | Iterable[str | Sequence[int] | Sequence[Message]],
+        labels: Sequence[str] | Mapping[str, str | Sequence[str]],
+        *,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        use_tqdm: Progress = True,
+        lora_request: Adapters = None,
+    ) -> list[ClassificationOutput]:
+        """Weighs the labels as continuations of each text, or as replies to each conversation.
+
+        In a mapping, each label has one or several spellings, whose probabilities add.
+        """
+        listed = _as_prompts(prompts)
+        contexts = [self._as_context(one, chat_template_kwargs) for one in ([listed] if _is_chat(listed) else listed)]
+        classifications = [Classification(self._scorer, context, labels) for context in contexts]
+        outputs = self._score(classifications, use_tqdm, lora_request)
+        return Results(classification.read(outputs) for classification in classifications)
+
+    def _as_context(self, prompt: object, variables: Mapping[str, object] | None) -> object:
+        if _is_chat(prompt):
+            messages = check.items("messages", prompt)
+            return chat_prompt(self.get_tokenizer(), messages, variables, **awaiting_reply(messages))
+        if variables:
+            check.refuse("chat_template_kwargs", variables, "left out unless the prompts are conversations")
+        return prompt
+
+    def _score(
+        self, passages: Sequence[Passage | Classification], use_tqdm: Progress, lora_request: object
+    ) -> Iterator[RequestOutput]:
         each = zip(passages, _adapter_each(lora_request, len(passages)), strict=True)
         return iter(self._run([ask for passage, own in each for ask in under_adapter(passage.asks(), own)], use_tqdm))
 
@@ -217,6 +248,10 @@ class LLM:
 def _as_pair(request: object) -> list[object]:
     parts = check.items("requests", request)
     return parts if len(parts) == 2 else check.refuse("requests", request, "(context, continuation) pairs")
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _as_prompts(prompts: object) -> list[object]:

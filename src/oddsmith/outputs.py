@@ -12,6 +12,7 @@ from oddsmith.lora.request import LoRARequest
 __all__ = [
     "BeamSearchOutput",
     "BeamSearchSequence",
+    "ClassificationOutput",
     "CompletionOutput",
     "EngineStats",
     "FlatLogprobs",
@@ -153,6 +154,20 @@ class LoglikelihoodOutput(PerplexityOutput):
         return (
             f"LoglikelihoodOutput(logprob={self.logprob:.6g}, is_greedy={self.is_greedy}, {len(self.token_ids)} tokens)"
         )
+
+
+@dataclass(repr=False)
+class ClassificationOutput(_Shown):
+    """Which label a prompt goes on with."""
+
+    label: str
+    """The likeliest."""
+    probabilities: dict[str, float]
+    """Each label's share among these labels. They sum to 1."""
+    logprobs: dict[str, float]
+    """Of each label in any of its spellings, among all that the model could write."""
+    total_probability: float
+    """What the labels hold together. If it is low, the model meant to write something else."""
 
 
 def window_scores(result: PerplexityOutput) -> list[Logprobs]:

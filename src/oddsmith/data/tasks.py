@@ -3,12 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Unpack
 
-import numpy as np
-
+from oddsmith.analysis.classification import Classification
 from oddsmith.analysis.passages import Passage
 from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
-from oddsmith.base import portable_math
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.positions import as_positions
 from oddsmith.data.row_params import nested_cell, sampling_fields
@@ -195,26 +193,24 @@ class TaskMaker:
         return RowTask(passage.asks(count or 0, **wanted), columns)
 
     def _classify(self, row: Row) -> RowTask:
-        labels = check.phrases("labels", check.items("labels", nested_cell(row, "labels")), 4096, check.INT32_MAX)
-        if not labels:
+        if not (labels := nested_cell(row, "labels")):
             raise _missing("at least one label")
         context = row.get("context")
         if (messages := self._messages(row)) is not None:
             context = self._awaiting_reply(messages)
         elif context is None:
             raise _missing("a context, or messages")
-        rivals = self._scorer.labels(context, labels)
+        classification = Classification(self._scorer, context, labels)
 
         def columns(outputs: list[RequestOutput]) -> Row:
-            totals = np.array(rivals.read(iter(outputs)))
-            shares = portable_math.exp_each(totals - portable_math.log_sum_exp(totals.tolist()))
+            result = classification.read(iter(outputs))
             return {
-                "prompt_token_ids": rivals.context_ids,
-                "predicted_label": labels[totals.argmax()],
+                "prompt_token_ids": classification.context_ids,
+                "predicted_label": result.label,
                 "label_scores": [
-                    {"label": label, "logprob": max(total, self._impossible), "probability": share}
-                    for label, total, share in zip(labels, totals.tolist(), shares.tolist(), strict=True)
+                    {"label": label, "logprob": max(result.logprobs[label], self._impossible), "probability": share}
+                    for label, share in result.probabilities.items()
                 ],
             }
 
-        return RowTask(rivals.asks(), columns)
+        return RowTask(classification.asks(), columns)
