@@ -10,6 +10,7 @@ import machine
 import over_http
 import race
 import speculation
+import surprisal
 from engines import ENGINES
 from workloads import WORKLOADS
 
@@ -22,6 +23,7 @@ PARTS = {
     "gguf-accuracy": gguf_race.accuracy,
     "server": over_http.main,
     "speculation": speculation.main,
+    "surprisal": surprisal.main,
     "footprint": machine.footprint,
     "neighbour": machine.neighbour,
     "large": machine.large,

@@ -30,6 +30,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    import tiny_models
+
+    return tiny_models.save_sentencepiece(tmp_path_factory.mktemp("sentencepiece"))
+
+
+@pytest.fixture(scope="session")
 def llm(tiny):
     return oddsmith.LLM(tiny, max_logprobs=-1)
 

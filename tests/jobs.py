@@ -1,5 +1,6 @@
 """What the tests of batch jobs share."""
 
+import csv
 import json
 
 import duckdb
@@ -32,6 +33,9 @@ def run_job(model, source, task="generate", sampling=None, target=None, engine=N
     target = target or source.with_name("out.parquet")
     args = EngineArgs(model, **{"seed": 0, "max_logprobs": -1, **(engine or {})})
     TableJob(source, target, args, Recipe(task, sampling or {}, **recipe), 0, print).run(overwrite)
+    if target.suffix in (".csv", ".tsv"):
+        with target.open(encoding="utf-8-sig", newline="") as stream:
+            return list(csv.DictReader(stream, delimiter="," if target.suffix == ".csv" else "\t"))
     if target.suffix == ".jsonl":
         return [json.loads(line) for line in target.read_bytes().splitlines()]
     return pyarrow.parquet.read_table(target).to_pylist()

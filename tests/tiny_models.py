@@ -98,3 +98,24 @@ def save_family(folder, model_type, dtype=torch.bfloat16, max_shard_size="1GB", 
 def save_gpt2(folder, dtype=torch.float32, **overrides):
     sizes = {"n_embd": 36, "n_head": 3, "n_layer": 2, "n_positions": 512, "vocab_size": VOCAB_SIZE}
     return _save(folder, transformers.GPT2Config(bos_token_id=BOS, eos_token_id=EOS, **{**sizes, **overrides}), dtype)
+
+
+def save_sentencepiece(folder):
+    """A Llama whose tokenizer, like Llama 2's, adds a BOS and a space."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=TOKENS - 256, special_tokens=["<s>", "</s>"], show_progress=False
+    )
+    tokenizer.train_from_iterator([PROSE], trainer)
+    data = json.loads(tokenizer.to_str())
+    data["model"]["vocab"] |= {f"<0x{byte:02X}>": TOKENS - 256 + byte for byte in range(256)}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(data | {"pre_tokenizer": None}))
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    save_tokenizer(save_llama(folder), tokenizer)
+    return folder

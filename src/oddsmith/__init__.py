@@ -30,7 +30,7 @@ _NAMES = {
     "llm": "LLM",
     "lora.request": "LoRARequest",
     "outputs": "BeamSearchOutput BeamSearchSequence ClassificationOutput CompletionOutput EngineStats FlatLogprobs "
-    "LoglikelihoodOutput Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput",
+    "LoglikelihoodOutput Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput Surprisal",
     "sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind SamplingParams "
     "StructuredOutputsParams",
 }

@@ -1,5 +1,6 @@
 """The offline front door, with vLLM's signatures."""
 
+import functools
 import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from oddsmith.analysis.classification import Classification
 from oddsmith.analysis.passages import Passage
 from oddsmith.analysis.scoring import Scorer
+from oddsmith.analysis.surprisal import SurprisalOptions, SurprisalScorer
 from oddsmith.base import checks as check
 from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
@@ -29,6 +31,7 @@ from oddsmith.outputs import (
     PerplexityOutput,
     RequestOutput,
     Results,
+    Surprisal,
 )
 from oddsmith.sampling_params import BeamSearchParams, SamplingParams, as_sampling_params
 from oddsmith.text.chat import read_template
@@ -49,6 +52,7 @@ class LLM:
         self._engine = LocalEngine(EngineArgs(model, **options))
         self.llm_engine: LLMEngine = AttachedLLMEngine(self._engine)
         self._scorer = Scorer(self._engine.config, self._engine.tokenizer)
+        self._surprisal = SurprisalScorer(self._engine.config, self._engine.tokenizer)
         self._lock = threading.Lock()
 
     @property
@@ -147,7 +151,8 @@ class LLM:
         return Results(self._as_beams(prompt, output, params) for prompt, output in zip(listed, outputs, strict=True))
 
     def _as_beams(self, prompt: object, output: RequestOutput, params: BeamSearchParams) -> BeamSearchOutput:
-        start = self.get_tokenizer().decode(output.prompt_token_ids, params.skip_special_tokens)
+        prompt_ids = output.prompt_token_ids + (output.healed_token_ids or [])
+        start = self.get_tokenizer().decode(prompt_ids, params.skip_special_tokens)
         sequences = [
             BeamSearchSequence(
                 prompt,
@@ -168,26 +173,59 @@ class LLM:
         self,
         requests: Iterable[tuple[str | Sequence[int], str | Sequence[int]]],
         *,
+        temperature: float = 1.0,
         use_tqdm: Progress = True,
         lora_request: Adapters = None,
     ) -> list[LoglikelihoodOutput]:
         """Scores each (context, continuation). A context that several share is computed once."""
         passages = [self._scorer.pair(*_as_pair(request)) for request in requests]
-        outputs = self._score(passages, use_tqdm, lora_request)
+        outputs = self._score([passage.asks(temperature=temperature) for passage in passages], use_tqdm, lora_request)
         return Results(passage.read(outputs) for passage in passages)
 
     def perplexity(
         self,
-        texts: Prompt | Iterable[Prompt],
+        texts: Prompt | Sequence[Message] | Iterable[Prompt | Sequence[Message]],
         *,
         stride: int | None = None,
+        temperature: float = 1.0,
+        turns: str | Sequence[int] | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
         use_tqdm: Progress = True,
         lora_request: Adapters = None,
     ) -> list[PerplexityOutput]:
-        """Scores every token of each text. Past the context length, a window moves on `stride` tokens at a time."""
-        passages = [self._scorer.text(text, stride) for text in _as_prompts(texts)]
-        outputs = self._score(passages, use_tqdm, lora_request)
+        """Scores every token of each text, or the assistant's `turns` of each conversation.
+
+        Past the context length, a window moves along a text `stride` tokens at a time.
+        """
+        render = functools.partial(chat_prompt, self.get_tokenizer(), variables=chat_template_kwargs)
+
+        def as_passage(text: object) -> Passage:
+            if _is_chat(text):
+                check.require(stride is None, "stride", "stride applies to texts, not to conversations.")
+                return self._scorer.conversation(render, check.items("messages", text), turns)
+            _only_for_chats(turns=turns, chat_template_kwargs=chat_template_kwargs)
+            return self._scorer.text(text, stride)
+
+        passages = list(map(as_passage, _as_prompts_or_chats(texts)))
+        outputs = self._score([passage.asks(temperature=temperature) for passage in passages], use_tqdm, lora_request)
         return Results(passage.read_perplexity(outputs) for passage in passages)
+
+    def surprisal(
+        self,
+        texts: str | Iterable[str | Sequence[str]],
+        unit: str = "word",
+        *,
+        boundary_correction: bool = True,
+        separator: str = " ",
+        stride: int | None = None,
+        use_tqdm: Progress = True,
+        lora_request: Adapters = None,
+    ) -> list[list[Surprisal]]:
+        """A record for each word or token of each text. A text that is a list has one for each of its regions."""
+        settings = SurprisalOptions(unit, boundary_correction, separator, stride)
+        scored = [self._surprisal.text(text, settings) for text in _as_prompts(texts)]
+        outputs = self._score([units.asks() for units in scored], use_tqdm, lora_request)
+        return [units.read(outputs) for units in scored]
 
     def classify(
         self,
@@ -202,25 +240,22 @@ class LLM:
 
         In a mapping, each label has one or several spellings, whose probabilities add.
         """
-        listed = _as_prompts(prompts)
-        contexts = [self._as_context(one, chat_template_kwargs) for one in ([listed] if _is_chat(listed) else listed)]
+        contexts = [self._as_context(prompt, chat_template_kwargs) for prompt in _as_prompts_or_chats(prompts)]
         classifications = [Classification(self._scorer, context, labels) for context in contexts]
-        outputs = self._score(classifications, use_tqdm, lora_request)
+        outputs = self._score([classification.asks() for classification in classifications], use_tqdm, lora_request)
         return Results(classification.read(outputs) for classification in classifications)
 
     def _as_context(self, prompt: object, variables: Mapping[str, object] | None) -> object:
-        if _is_chat(prompt):
-            messages = check.items("messages", prompt)
-            return chat_prompt(self.get_tokenizer(), messages, variables, **awaiting_reply(messages))
-        if variables:
-            check.refuse("chat_template_kwargs", variables, "left out unless the prompts are conversations")
-        return prompt
+        if not _is_chat(prompt):
+            _only_for_chats(chat_template_kwargs=variables)
+            return prompt
+        messages = check.items("messages", prompt)
+        return chat_prompt(self.get_tokenizer(), messages, variables, **awaiting_reply(messages))
 
-    def _score(
-        self, passages: Sequence[Passage | Classification], use_tqdm: Progress, lora_request: object
-    ) -> Iterator[RequestOutput]:
-        each = zip(passages, _adapter_each(lora_request, len(passages)), strict=True)
-        return iter(self._run([ask for passage, own in each for ask in under_adapter(passage.asks(), own)], use_tqdm))
+    def _score(self, asks: list[list[Ask]], use_tqdm: Progress, lora_request: object) -> Iterator[RequestOutput]:
+        """`asks` has a list for each prompt."""
+        each = zip(asks, _adapter_each(lora_request, len(asks)), strict=True)
+        return iter(self._run([ask for own, adapter in each for ask in under_adapter(own, adapter)], use_tqdm))
 
     def _asks(self, prompts: Sequence[object], params: object, priority: object, lora_request: object) -> list[Ask]:
         count = len(prompts)
@@ -254,11 +289,23 @@ def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
+def _only_for_chats(**options: object) -> None:
+    for name, value in options.items():
+        check.require(value is None, name, f"{name} applies to conversations, not to texts.")
+
+
 def _as_prompts(prompts: object) -> list[object]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], numbers.Number) else listed
+    # The items of a tensor are tensors too, with no dimension.
+    is_one = listed and (isinstance(listed[0], numbers.Number) or getattr(listed[0], "ndim", None) == 0)
+    return [listed] if is_one else listed
+
+
+def _as_prompts_or_chats(prompts: object) -> list[object]:
+    listed = _as_prompts(prompts)
+    return [listed] if _is_chat(listed) else listed
 
 
 def _adapter_each(given: object, count: int) -> list[object]:

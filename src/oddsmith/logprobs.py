@@ -46,6 +46,8 @@ class LogprobArrays:
     """[T] In nats, where it was asked for."""
     top_ranks: Ints | None = None
     """[T, k] The ranks of `logprob_token_ids`. The best k need none, since theirs are 1 to k."""
+    mass: Floats | None = None
+    """[T] The logprob of a set of tokens together. Only scoring asks for it."""
 
     def __len__(self) -> int:
         return len(self.token_ids)

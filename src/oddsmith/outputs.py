@@ -23,6 +23,7 @@ __all__ = [
     "PerplexityOutput",
     "RequestMetrics",
     "RequestOutput",
+    "Surprisal",
 ]
 
 
@@ -98,6 +99,8 @@ class RequestOutput(_Shown):
     lora_request: LoRARequest | None = None
     weight_version: int | None = None
     """How many updates the weights that gave it had had. None if it was aborted before it reached them."""
+    healed_token_ids: list[int] | None = None
+    """What `token_healing` took off the prompt. Each output's `token_ids` spell it again, and its `text` does not."""
 
 
 @dataclass(repr=False)
@@ -168,6 +171,21 @@ class ClassificationOutput(_Shown):
     """Of each label in any of its spellings, among all that the model could write."""
     total_probability: float
     """What the labels hold together. If it is low, the model meant to write something else."""
+
+
+@dataclass(frozen=True)
+class Surprisal:
+    """How likely a word, a region or a token is, given all that comes before it."""
+
+    text: str
+    start: int
+    end: int
+    """`start` and `end` count characters, and slice the text."""
+    logprob: float
+    surprisal: float
+    """In bits."""
+    entropy: float
+    """In bits, of the distribution that its first token comes from."""
 
 
 def window_scores(result: PerplexityOutput) -> list[Logprobs]:

@@ -160,6 +160,8 @@ class SamplingParams(options.Options):
         "Beams are ranked by logprob / length ** this. With a choice, 0 unless given.",
     )
     early_stopping: bool = option(False, BOOLEAN, "End a beam search once as many beams have finished as it is wide.")
+    num_beam_groups: int | None = option(None, _SAMPLE_COUNT, "Divide the beams into groups that avoid each other.")
+    diversity_penalty: float = option(0.0, number(0), "What a token loses for each earlier group's beam that took it.")
 
     presence_penalty: float = option(0.0, number(-2, 2), "Taken from the logit of each token already generated.")
     frequency_penalty: float = option(0.0, number(-2, 2), "Taken from a token's logit each time it is generated.")
@@ -175,6 +177,7 @@ class SamplingParams(options.Options):
     forced_token_ids: list[int] | None = option(
         None, Kind(list[int], check.token_ids), "The output starts with these tokens."
     )
+    token_healing: bool = option(False, BOOLEAN, "Let the first token reach back into the end of the prompt.")
     structured_outputs: StructuredOutputsParams | None = option(
         None, Kind(JsonObject, _constraint), "The fields of StructuredOutputsParams."
     )
@@ -200,6 +203,7 @@ class SamplingParams(options.Options):
         None, _LOGPROB_COUNT, "Report each prompt token's logprob, and this many alternatives."
     )
     prompt_logprob_start: int | None = option(None, integer(0), "Score only the prompt tokens after this position.")
+    prompt_logprob_temperature: float = option(1.0, number(_MIN_TEMPERATURE), "Score the prompt at this temperature.")
     logprob_token_ids: list[int] | None = option(
         None,
         Kind(list[int], _reported_ids),
@@ -262,18 +266,23 @@ class SamplingParams(options.Options):
             self.logprob_token_ids and self.logprobs not in (None, len(self.logprob_token_ids)),
             f"logprobs must be None or the length of logprob_token_ids, got {self.logprobs}.",
         )
-        conflict(
-            "prompt_logprob_start",
-            self.prompt_logprob_start is not None and self.prompt_logprobs is None,
-            "prompt_logprob_start needs prompt_logprobs.",
-        )
+        if self.prompt_logprobs is None:
+            for name, default in (("prompt_logprob_start", None), ("prompt_logprob_temperature", 1)):
+                conflict(name, getattr(self, name) != default, f"{name} needs prompt_logprobs.")
         forced = len(self.forced_token_ids or ())
         conflict(
             "forced_token_ids",
             self.max_tokens is not None and forced > self.max_tokens,
             f"forced_token_ids has {forced} tokens, more than max_tokens ({self.max_tokens}).",
         )
+        conflict(
+            "token_healing", self.token_healing and self.max_tokens == 0, "token_healing needs max_tokens above 0."
+        )
+        groups, penalty = self.num_beam_groups, self.diversity_penalty
+        conflict("diversity_penalty", penalty and not groups, "diversity_penalty needs num_beam_groups.")
         if self.use_beam_search:
+            conflict("num_beam_groups", width % (groups or 1), f"num_beam_groups must divide the beam width, {width}.")
+            conflict("diversity_penalty", (groups or 1) > 1 and not penalty, "Groups need a diversity_penalty above 0.")
             conflict(
                 "forced_token_ids", forced, "forced_token_ids cannot go with use_beam_search. Add them to the prompt."
             )
@@ -281,6 +290,7 @@ class SamplingParams(options.Options):
         else:
             conflict("length_penalty", self.length_penalty != 1, "length_penalty needs use_beam_search=True.")
             conflict("early_stopping", self.early_stopping, "early_stopping needs use_beam_search=True.")
+            conflict("num_beam_groups", groups, "num_beam_groups needs use_beam_search=True.")
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -337,6 +347,10 @@ def for_chat(params: SamplingParams) -> SamplingParams:
     return params
 
 
+def scoring_temperature(value: object) -> float:
+    return check.number("temperature", value, _MIN_TEMPERATURE)
+
+
 def choices_of(params: SamplingParams) -> list[str] | None:
     constraint = params.structured_outputs or params.guided_decoding
     return constraint.choice if constraint else None
@@ -360,6 +374,9 @@ class BeamSearchParams:
     structured_outputs: StructuredOutputsParams | None = None
     skip_special_tokens: bool = True
     allowed_token_ids: list[int] | None = None
+    num_beam_groups: int | None = None
+    diversity_penalty: float = 0.0
+    token_healing: bool = False
 
     def __post_init__(self) -> None:
         as_sampling_params(self)

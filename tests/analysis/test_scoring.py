@@ -6,37 +6,13 @@ import random
 
 import numpy as np
 import pytest
-import tokenizers
 import transformers
 from helpers import cli
 from jobs import run_job, write_jsonl
 from reference import Oracle
-from tiny_models import BOS, EOS, PROSE, TOKENS, save_llama, save_tokenizer
+from tiny_models import BOS, EOS, PROSE, TOKENS, save_llama
 
 from oddsmith import LLM
-
-
-@pytest.fixture(scope="module")
-def sentencepiece(tmp_path_factory):
-    """Like Llama 2's, its tokenizer adds a BOS and a space."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=TOKENS - 256, special_tokens=["<s>", "</s>"], show_progress=False
-    )
-    tokenizer.train_from_iterator([PROSE], trainer)
-    data = json.loads(tokenizer.to_str())
-    data["model"]["vocab"] |= {f"<0x{byte:02X}>": TOKENS - 256 + byte for byte in range(256)}
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(data | {"pre_tokenizer": None}))
-    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
-    folder = save_llama(tmp_path_factory.mktemp("sentencepiece"))
-    save_tokenizer(folder, tokenizer)
-    return folder
 
 
 def score(llm, context, continuation):

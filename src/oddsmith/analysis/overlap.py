@@ -4,28 +4,29 @@ Scoring backs up to the last token that both have, and divides by the probabilit
 """
 
 import bisect
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from oddsmith.analysis.windows import Window
+from oddsmith.analysis.windows import Window, last_mass
 from oddsmith.base import portable_math
 from oddsmith.base.sequences import shared_length
 from oddsmith.errors import GenerationError
 from oddsmith.frontend.frontend import Ask
 from oddsmith.outputs import RequestOutput
 from oddsmith.sampling_params import SamplingParams
+from oddsmith.text.prefixes import TokenPrefixes, token_mask
 from oddsmith.text.tokenizer import Tokenizer
 
 
 class _Choice(NamedTuple):
-    """Both take the best of some tokens. Its two logprobs differ by the logprob of them all."""
+    """The tokens that cover some bytes."""
 
-    raw: SamplingParams
-    renormalized: SamplingParams
+    mask: bytes
+    best: SamplingParams
+    """Takes the likeliest of them."""
 
 
 class _Route(NamedTuple):
@@ -50,33 +51,34 @@ class Overlap(NamedTuple):
     starts: list[int]
     """For each whole text, the position of its first token that has more than the context's bytes."""
 
-    def asks(self) -> list[Ask]:
+    def asks(self, temperature: float = 1.0) -> list[Ask]:
         asks = []
         for window, choice in self.routes:
-            asks += [window.ask(), Ask(window.token_ids, choice.raw), Ask(window.token_ids, choice.renormalized)]
+            # The mass is read at a further token. Any will do.
+            longer = window._replace(token_ids=[*window.token_ids, window.token_ids[-1]])
+            asks += [longer.ask(temperature=temperature, mass_mask=choice.mask), Ask(window.token_ids, choice.best)]
         return asks
 
     def read(self, outputs: Iterator[RequestOutput]) -> Remainder:
         logprobs, best_tokens = [], {}
         for window, _ in self.routes:
-            lead = math.fsum(window.scores(next(outputs)).arrays.chosen.tolist())
-            best, raw = _chosen(next(outputs))
-            _, renormalized = _chosen(next(outputs))
-            logprobs.append(lead + raw - renormalized)
-            best_tokens[tuple(window.token_ids)] = best
+            scored = next(outputs)
+            lead = window.scores(scored).arrays.chosen[:-1].tolist()
+            logprobs.append(math.fsum([*lead, last_mass(scored)]))
+            best_tokens[tuple(window.token_ids)] = _chosen(next(outputs))
         return Remainder(portable_math.log_sum_exp(logprobs) if logprobs else 0.0, best_tokens)
 
 
-def _chosen(output: RequestOutput) -> tuple[int, float]:
-    completion = output.outputs[0]
-    if output.error or completion.cumulative_logprob is None:
+def _chosen(output: RequestOutput) -> int:
+    if output.error:
         raise GenerationError(f"Scoring failed. {output.error}")
-    return completion.token_ids[0], completion.cumulative_logprob
+    return output.outputs[0].token_ids[0]
 
 
 class OverlapFinder:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._bytes, self._vocab_size = tokenizer.token_bytes, vocab_size
+        self._prefixes = TokenPrefixes(tokenizer.token_bytes, vocab_size)
         # Half of a vocabulary can begin with a space, so requests share these lists.
         self._choice = functools.lru_cache(maxsize=256)(self._choice_covering)
 
@@ -101,19 +103,8 @@ class OverlapFinder:
         ]
         return Overlap(shared, routes, starts[1:])
 
-    @functools.cached_property
-    def _ids_by_bytes(self) -> list[int]:
-        return sorted(range(self._vocab_size), key=self._bytes)
-
     def _choice_covering(self, rest: bytes) -> _Choice | None:
-        def opening(token: int) -> bytes:
-            return self._bytes(token)[: len(rest)]
-
-        ids = self._ids_by_bytes
-        covering = ids[bisect.bisect_left(ids, rest, key=opening) : bisect.bisect_right(ids, rest, key=opening)]
-        if not covering:
+        if not (covering := self._prefixes.covering(rest)):
             return None
-        raw = SamplingParams(
-            max_tokens=1, temperature=0, allowed_token_ids=covering, logprobs=0, logprobs_mode="raw_logprobs"
-        )
-        return _Choice(raw, dataclasses.replace(raw, logprobs_mode="processed_logprobs"))
+        best = SamplingParams(max_tokens=1, temperature=0, allowed_token_ids=covering)
+        return _Choice(token_mask(covering, self._vocab_size), best)

@@ -22,9 +22,9 @@ class Passage(NamedTuple):
     """Each scores the tokens that follow those of the last."""
     overlap: Overlap | None = None
 
-    def asks(self, top: int = 0, entropy: bool = False, detokenize: bool = True) -> list[Ask]:
-        asks = [window.ask(top, entropy, detokenize) for window in self.windows]
-        return asks + self.overlap.asks() if self.overlap else asks
+    def asks(self, top: int = 0, entropy: bool = False, detokenize: bool = True, temperature: float = 1.0) -> list[Ask]:
+        asks = [window.ask(top, entropy, detokenize, temperature) for window in self.windows]
+        return asks + self.overlap.asks(temperature) if self.overlap else asks
 
     def read(self, outputs: Iterator[RequestOutput]) -> LoglikelihoodOutput:
         """Takes an output for each of its asks."""
@@ -32,7 +32,7 @@ class Passage(NamedTuple):
         best_first = None
         if self.overlap and self.overlap.routes:
             parts[0], best_first = self._conditioned(self.overlap, parts[0], outputs)
-        elif len(self.positions) < sum(map(len, parts)):  # A conversation, in one window.
+        elif len(self.positions) < sum(map(len, parts)):  # Some turns or masked tokens, in one window.
             offsets = np.array(self.positions) - self.windows[0].context_length
             runs = np.split(offsets, np.flatnonzero(np.diff(offsets) > 1) + 1)
             parts = [parts[0][run[0] : run[-1] + 1] for run in runs]

@@ -1,41 +1,40 @@
 """The one way from text that is to be scored to its tokens, for every front door."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from oddsmith.analysis.overlap import OverlapFinder
 from oddsmith.analysis.passages import Labels, Passage
 from oddsmith.analysis.turns import Render, assistant_turns
-from oddsmith.analysis.windows import Window, behind, windows_along
+from oddsmith.analysis.windows import Window, behind, checked_stride, windows_along
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.frontend.chat import ChatPrompt
+from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.local import LocalEngine
-from oddsmith.outputs import PerplexityOutput
+from oddsmith.outputs import PerplexityOutput, RequestOutput
 from oddsmith.text.tokenizer import Tokenizer
-
-
-def start_token(tokenizer: Tokenizer) -> int | None:
-    """What a text with no context follows: BOS, or else EOS, as in lm-evaluation-harness."""
-    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
 
 class Scorer:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._length = tokenizer, config.context_length
-        self._start = start_token(tokenizer)
+        self._start = tokenizer.start_token_id
         self._overlaps = OverlapFinder(tokenizer, config.vocab_size)
 
     def text(self, text: object, stride: object = None) -> Passage:
         """Text or token ids, of any length."""
-        step = check.integer("stride", self._length - 1 if stride is None else stride, 1, self._length - 1)
+        step = checked_stride(stride, self._length)
         ids = self._encode(text) if isinstance(text, str) else check.token_ids("texts", text)
         whole = behind(self._start, ids)
         return Passage(whole, range(1, len(whole)), list(windows_along(self._start, ids, self._length, step)))
 
-    def conversation(self, render: Render, messages: list[JsonObject]) -> Passage:
-        ids, positions = assistant_turns(self._tokenizer, render, messages)
+    def conversation(self, render: Render, messages: list[JsonObject], turns: object = None) -> Passage:
+        return self.positions(*assistant_turns(self._tokenizer, render, messages, turns))
+
+    def positions(self, ids: list[int], positions: Sequence[int]) -> Passage:
+        """Some of these very tokens. `positions` rise, from 1 or more."""
         return Passage(ids, positions, [Window(ids[: positions[-1] + 1], positions[0])])
 
     def pair(self, context: object, continuation: object) -> Passage:
@@ -98,5 +97,9 @@ class Scorer:
 def score_text(engine: LocalEngine, text: str, top: int) -> PerplexityOutput:
     """With so many alternatives for each token."""
     passage = Scorer(engine.config, engine.tokenizer).text(text)
-    outputs = dict(engine.run(engine.admit_final(passage.asks(top))))
-    return passage.read_perplexity(outputs[index] for index in sorted(outputs))
+    return passage.read_perplexity(outputs_of(engine, passage.asks(top)))
+
+
+def outputs_of(engine: LocalEngine, asks: list[Ask]) -> Iterator[RequestOutput]:
+    outputs = dict(engine.run(engine.admit_final(asks)))
+    return (outputs[index] for index in sorted(outputs))

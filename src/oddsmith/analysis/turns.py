@@ -24,11 +24,28 @@ class Turns(NamedTuple):
     """Of the tokens that the assistant wrote, each end of turn included."""
 
 
-def assistant_turns(tokenizer: Tokenizer, render: Render, messages: list[JsonObject]) -> Turns:
+def read_turns(turns: object) -> str | list[int]:
+    """Which turns to score: "all", "last", or indexes into the messages, which may count from the end."""
+    if isinstance(turns, str | None):
+        return check.one_of("turns", "all" if turns is None else turns, ("all", "last"))
+    indexes = [check.integer("turns", index, -check.INT32_MAX) for index in check.items("turns", turns)]
+    return indexes or check.refuse("turns", turns, "all, last, or the index of at least one message")
+
+
+def _chosen_turns(messages: list[JsonObject], turns: str | list[int]) -> list[int]:
+    scorable = [index for index, message in enumerate(messages) if _is_scored(message) and index]
+    if isinstance(turns, str):
+        return scorable[-1:] if turns == "last" else scorable
+    chosen = {index + len(messages) if index < 0 else index for index in turns}
+    if not chosen <= {*scorable}:
+        check.refuse("turns", turns, f"among the indexes of the assistant's turns, {check.shown(scorable)}")
+    return sorted(chosen)
+
+
+def assistant_turns(tokenizer: Tokenizer, render: Render, messages: list[JsonObject], turns: object = None) -> Turns:
     conversation, positions = _Conversation(tokenizer, render, messages), set[int]()
-    for index, message in enumerate(messages):
-        if _is_scored(message) and index:
-            positions.update(range(max(1, conversation.start_of(index)), conversation.end_of(index)))
+    for index in _chosen_turns(messages, read_turns(turns)):
+        positions.update(range(max(1, conversation.start_of(index)), conversation.end_of(index)))
     if not positions:
         check.refuse("messages", messages, "a conversation with an assistant's turn to score, whose weight is not 0")
     return Turns(conversation.token_ids, sorted(positions))

@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from oddsmith.base import checks as check
+from oddsmith.decoding.report import ScoringParams
 from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
 from oddsmith.outputs import RequestOutput
-from oddsmith.sampling_params import SamplingParams
+from oddsmith.sampling_params import scoring_temperature
 
 
 class Window(NamedTuple):
@@ -16,21 +18,45 @@ class Window(NamedTuple):
     context_length: int
     """The tokens after these are scored."""
 
-    def ask(self, top: int = 0, entropy: bool = False, detokenize: bool = True) -> Ask:
-        params = SamplingParams(
+    def ask(
+        self,
+        top: int = 0,
+        entropy: bool = False,
+        detokenize: bool = True,
+        temperature: float = 1.0,
+        mass_mask: bytes = b"",
+    ) -> Ask:
+        params = ScoringParams(
             max_tokens=0,
             prompt_logprobs=top,
             prompt_logprob_start=self.context_length - 1,
+            prompt_logprob_temperature=scoring_temperature(temperature),
             logprobs_mode="raw_logprobs",
             entropy=entropy,
             detokenize=detokenize,
+            mass_mask=mass_mask,
         )
         return Ask(self.token_ids, params)
 
     def scores(self, output: RequestOutput) -> Logprobs:
-        if output.error or output.prompt_logprobs is None:
-            raise GenerationError(f"Scoring failed. {output.error}")
-        return output.prompt_logprobs[self.context_length :]
+        return _prompt_scores(output)[self.context_length :]
+
+
+def _prompt_scores(output: RequestOutput) -> Logprobs:
+    if output.error or output.prompt_logprobs is None:
+        raise GenerationError(f"Scoring failed. {output.error}")
+    return output.prompt_logprobs
+
+
+def last_mass(output: RequestOutput) -> float:
+    """The logprob that any token of a window's `mass_mask` stands in place of its last."""
+    masses = _prompt_scores(output)[-1:].arrays.mass
+    assert masses is not None
+    return float(masses[0])
+
+
+def checked_stride(stride: object, length: int) -> int:
+    return check.integer("stride", length - 1 if stride is None else stride, 1, length - 1)
 
 
 def behind(start: int | None, ids: list[int]) -> list[int]:

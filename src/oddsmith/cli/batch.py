@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from oddsmith.base.json_data import JsonObject
+from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.cli import options
 from oddsmith.cli.terminal import print_note
 from oddsmith.config import EngineArgs
@@ -19,10 +19,22 @@ _Overwrite = Annotated[
 def batch(
     model: options.Model,
     source: Annotated[Path, typer.Argument(metavar="IN", help=".jsonl, .csv, .tsv, .parquet or .txt")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help=".parquet or .jsonl")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help=".parquet, .jsonl, .csv or .tsv")],
     score: Annotated[bool, typer.Option("--score", help="Score each row's completion, or its text.")] = False,
     classify: Annotated[bool, typer.Option("--classify", help="Weigh each row's labels against each other.")] = False,
     label: Annotated[list[str] | None, typer.Option(help="Classify, with this as a label. Repeatable.")] = None,
+    labels: Annotated[
+        str | None, typer.Option(help='Classify, with spellings for each label: {"yes": [" yes", " Yes"], ...}.')
+    ] = None,
+    surprisal: Annotated[
+        bool, typer.Option("--surprisal", help="Write a row for each word, with its surprisal.")
+    ] = False,
+    unit: Annotated[str | None, typer.Option(help="word or token, for --surprisal.")] = None,
+    plain_sum: options.NoBoundaryCorrection = False,
+    separator: Annotated[str | None, typer.Option(help="What joins a row's regions, in place of a space.")] = None,
+    stride: Annotated[int | None, typer.Option(help="How far --surprisal moves its window along a long text.")] = None,
+    turns: options.Turns = None,
+    template: Annotated[str | None, typer.Option(help="Builds each text from columns: 'Q: {question}\\nA:'.")] = None,
     column: Annotated[str | None, typer.Option(help="The column that has the text.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send the text as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message, for --chat.")] = None,
@@ -33,23 +45,47 @@ def batch(
     sampling: JsonObject,
     engine: JsonObject,
 ) -> None:
-    """Continue, score or classify each row of a file. The same command resumes a stopped job."""
+    """Continue, score or classify each row of a file, or score its words. The same command resumes a stopped job."""
+    from oddsmith.analysis.classification import read_labels
+    from oddsmith.analysis.surprisal import SurprisalOptions
     from oddsmith.data.generation_config import generation_defaults
-    from oddsmith.data.table_job import Recipe, TableJob
+    from oddsmith.data.recipe import Recipe
+    from oddsmith.data.table_job import TableJob
     from oddsmith.data.tasks import check_fields
 
-    for conflict, message in [
-        (score and (classify or label or chat), "--score cannot go with --classify, --label or --chat."),
+    classify = classify or bool(label) or labels is not None
+    options.refuse_conflicts(
+        (score and (classify or chat), "--score cannot go with --classify, --label, --labels or --chat."),
+        (surprisal and (score or classify or chat), "--surprisal cannot go with --score, --chat or classifying."),
+        (label and labels is not None, "Give --label or --labels, not both."),
+        (template is not None and column and not score, "--column can go with --template only in --score."),
         (system is not None and not chat, "--system needs --chat."),
+        (turns is not None and not score, "--turns needs --score."),
         (concurrency and not on_ray, "--concurrency needs --ray."),
-    ]:
-        if conflict:
-            raise InvalidRequestError(message)
+    )
+    of_words = {
+        "unit": unit,
+        "boundary_correction": False if plain_sum else None,
+        "separator": separator,
+        "stride": stride,
+    }
+    task_kwargs = without_nulls(of_words)
+    if task_kwargs and not surprisal:
+        raise InvalidRequestError("--unit, --no-boundary-correction, --separator and --stride need --surprisal.")
+    SurprisalOptions(**task_kwargs)
+    if turns is not None:
+        task_kwargs["turns"] = options.parse_turns(turns)
     fields = options.sampling_fields(sampling)
     args = EngineArgs(model, seed=fields.pop("seed", None), **engine)
-    recipe = Recipe("score" if score else "generate", fields, column, chat, system, label)
-    if classify or label:
-        recipe.task = "classify"
+    recipe = Recipe(
+        "score" if score else "generate", fields, column, chat, system, label, template, task_kwargs or None
+    )
+    if classify or surprisal:
+        recipe.task = "classify" if classify else "surprisal"
+    if labels is not None:
+        recipe.labels = options.parse_json("labels", labels)
+    if label or labels is not None:
+        read_labels(recipe.labels)  # Or every row would fail.
     check_fields(recipe.task, fields, args.max_logprobs)
     defaults = generation_defaults(model, engine, recipe.task)
     recipe.generation_defaults = {name: value for name, value in defaults.items() if name not in fields}

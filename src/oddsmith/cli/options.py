@@ -24,6 +24,12 @@ from oddsmith.sampling_params import SamplingParams
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write a self-contained page to this file.")]
+Turns = Annotated[
+    str | None, typer.Option(help="The assistant's turns to score: all, last, or indexes of messages, such as 1,3.")
+]
+NoBoundaryCorrection = Annotated[
+    bool, typer.Option("--no-boundary-correction", help="A word's logprob is the plain sum of its tokens'.")
+]
 
 
 class Flag(NamedTuple):
@@ -72,6 +78,21 @@ def parse_json(name: str, text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{spelled(name)} must be JSON: {first_line(error)}.", name) from None
+
+
+def parse_turns(text: str | None) -> str | list[int] | None:
+    if text in (None, "all", "last"):
+        return text
+    if not re.fullmatch(r"-?[0-9]{1,9}(, *-?[0-9]{1,9})*", text):
+        raise InvalidRequestError(f"--turns must be all, last, or indexes of messages such as 1,3; got {text!r}.")
+    return list(map(int, text.split(",")))
+
+
+def refuse_conflicts(*conflicts: tuple[object, str]) -> None:
+    """Each is whether some flags conflict, and what to say if they do."""
+    for is_found, message in conflicts:
+        if is_found:
+            raise InvalidRequestError(message)
 
 
 def _parse_integer(text: str) -> int | str:

@@ -68,7 +68,7 @@ def _as_json(output: RequestOutput) -> JsonObject:
 
     completion_fields = ("index", "text", "token_ids", "finish_reason", "stop_reason", "cumulative_logprob", "score")
     return {
-        **fields(output, "prompt", "prompt_token_ids", "num_cached_tokens", "seed", "error"),
+        **fields(output, "prompt", "prompt_token_ids", "num_cached_tokens", "seed", "error", "healed_token_ids"),
         **probabilities(output.prompt_logprobs, "prompt_"),
         "outputs": [{**fields(c, *completion_fields), **probabilities(c.logprobs)} for c in output.outputs],
     }

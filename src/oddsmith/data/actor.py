@@ -22,7 +22,7 @@ from oddsmith.data.worker import InputRow, Worker, stable_hash
 from oddsmith.errors import GenerationError, InvalidRequestError
 
 RowFunction = Callable[[Row], Row]
-_CONSUMED = ("sampling_params", "tokenized_prompt", "tokenization_kwargs")
+_CONSUMED = ("sampling_params", "tokenized_prompt", "tokenization_kwargs", "task_kwargs")
 _log = logging.getLogger("oddsmith")
 
 

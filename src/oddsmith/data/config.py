@@ -11,7 +11,7 @@ from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import changed
 from oddsmith.config import EngineArgs, check_option_names
 
-Task = Literal["generate", "score", "classify"]
+Task = Literal["generate", "score", "classify", "surprisal"]
 _log = logging.getLogger("oddsmith")
 
 

@@ -25,7 +25,7 @@ _HEAD = struct.Struct("<QQQQI")  # The counts, then the payload's length, then a
 _STATE, _BLOCKS, _STAGED, _PUBLISHING = "job.json", "blocks", "staged", "publishing"
 _FREE_TO_CHANGE = {name for name, option in declared(EngineArgs).items() if not option.changes_results}
 # Version 0.1.0 did not record these. Its jobs go on without them, so that all their rows are made alike.
-_RECORDED_LATER = {"generation_defaults"}
+_RECORDED_LATER = {"generation_defaults", "later_columns"}
 
 
 class Counts(NamedTuple):
@@ -68,7 +68,7 @@ class Journal:
         self.seed: int = state["seed"]
         self.started: int = state["time"]
         self.counts, end = Counts(), 0
-        for counts, _ in self._read():
+        for counts, _ in self.entries():
             self.counts, end = self.counts.plus(counts), blocks.tell()
         blocks.truncate(end)  # Drops a block that a kill cut short.
 
@@ -98,7 +98,7 @@ class Journal:
             "Run it as it was, choose another output, or pass --overwrite to discard it."
         )
 
-    def _read(self) -> Iterator[tuple[Counts, bytes]]:
+    def entries(self) -> Iterator[tuple[Counts, bytes]]:
         self._blocks.seek(0)
         size = os.fstat(self._blocks.fileno()).st_size
         while len(head := self._blocks.read(_HEAD.size)) == _HEAD.size:
@@ -109,7 +109,7 @@ class Journal:
             yield Counts(*counts), payload
 
     def payloads(self) -> Iterator[bytes]:
-        return (payload for _, payload in self._read())
+        return (payload for _, payload in self.entries())
 
     def append(self, counts: Counts, payload: bytes) -> None:
         head = _HEAD.pack(*counts, len(payload), 0)[:-4]

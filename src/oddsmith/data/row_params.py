@@ -67,5 +67,6 @@ def as_text(params: SamplingParams) -> str:
             return {name: field for name, field in vars(value).items() if field not in (None, False)}
         return getattr(value, "__qualname__", None) or type(value).__qualname__
 
-    fields = {name: value for name, value in chosen_fields(params).items() if name not in ("seed", "output_kind")}
+    listed = _FIELDS.keys() - {"seed", "output_kind"}
+    fields = {name: value for name, value in chosen_fields(params).items() if name in listed}
     return json.dumps(fields, default=spelled, skipkeys=True)

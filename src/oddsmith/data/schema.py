@@ -38,6 +38,11 @@ _POSITIONS = pa.list_(
 _ENDING = {"finish_reason": pa.string(), "stop_reason": pa.string(), "cumulative_logprob": pa.float64()}
 _COMPLETION = {"text": pa.string(), "token_ids": _IDS, **_ENDING, "score": pa.float64(), "logprobs": _POSITIONS}
 _TIMES = ("arrival_time", "first_scheduled_time", "first_token_time", "finished_time")
+UNIT = {
+    "text": pa.string(),
+    **dict.fromkeys(("start", "end"), pa.int64()),
+    **dict.fromkeys(("logprob", "surprisal", "entropy"), pa.float64()),
+}
 _TASK_COLUMNS: dict[Task, dict[str, DataType]] = {
     "generate": {
         "prompt": pa.string(),
@@ -58,14 +63,19 @@ _TASK_COLUMNS: dict[Task, dict[str, DataType]] = {
         "num_scored_tokens": pa.int64(),
         "scored_positions": _IDS,
         "logprobs": _POSITIONS,
+        "completion_scores": pa.list_(pa.struct({"cumulative_logprob": pa.float64(), "logprobs": _POSITIONS})),
     },
     "classify": {
         "predicted_label": pa.string(),
         "label_scores": pa.list_(
             pa.struct({"label": pa.string(), "logprob": pa.float64(), "probability": pa.float64()})
         ),
+        "total_probability": pa.float64(),
     },
+    "surprisal": {"units": pa.list_(pa.struct(UNIT))},
 }
+LATER_COLUMNS = {"completion_scores", "total_probability"}
+"""Version 0.1.0 did not write these."""
 _SHARED_COLUMNS = {
     "prompt_token_ids": _IDS,
     "num_input_tokens": pa.int64(),
@@ -163,12 +173,12 @@ def provenance_of(schema: Schema) -> Row | None:
 
 
 def sidecar(output: Path) -> Path:
-    """JSON Lines has no place for metadata, so it lies beside."""
+    """JSON Lines and CSV have no place for metadata, so it lies beside them."""
     return output.with_name(f"{output.name}.meta.json")
 
 
 def read_provenance(path: str | os.PathLike[str]) -> Row:
-    """Where a job's output came from. Takes a Parquet file, a folder of them, or a JSON Lines file."""
+    """Where a job's output came from. Takes a Parquet file, a folder of them, or a JSON Lines, CSV or TSV file."""
     import pyarrow.dataset
 
     if sidecar(Path(path)).is_file():

@@ -7,28 +7,30 @@ import math
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
 import pyarrow as pa
 import pyarrow.parquet
 
+from oddsmith.base.checks import shown
 from oddsmith.base.json_data import json_safe
 from oddsmith.base.options import changed
 from oddsmith.config import EngineArgs
-from oddsmith.data.arrow_types import Table
+from oddsmith.data.arrow_types import Schema, Table
 from oddsmith.data.blocks import in_blocks
 from oddsmith.data.column_types import ColumnTypes, as_array
-from oddsmith.data.config import EngineProcessorConfig, Task
+from oddsmith.data.config import EngineProcessorConfig
 from oddsmith.data.file_job import CHECKPOINT_SECONDS, FileJob, FinishedRows, Numbered
 from oddsmith.data.journal import Journal
 from oddsmith.data.placement import share_node
 from oddsmith.data.processor import map_on_actors
 from oddsmith.data.ray_start import start_ray
 from oddsmith.data.readers import Reader, Record, as_python, format_of
+from oddsmith.data.recipe import Recipe
 from oddsmith.data.schema import (
     ERROR,
+    LATER_COLUMNS,
     Row,
     joined_provenance,
     kept_name,
@@ -37,62 +39,17 @@ from oddsmith.data.schema import (
     sidecar,
     with_provenance,
 )
-from oddsmith.data.scored_columns import CONTEXTS, CONTINUATIONS, OF_EARLIER_JOBS, POSSIBLE_REPLIES
+from oddsmith.data.scored_columns import CONTEXTS, CONTINUATIONS
+from oddsmith.data.spreadsheet import Spreadsheet
+from oddsmith.data.token_rows import ID_COLUMNS
+from oddsmith.data.word_rows import WORD_COLUMNS, by_word, check_repeated_size
 from oddsmith.data.worker import InputRow, Worker
 from oddsmith.errors import InvalidRequestError
 
-# The columns that can hold a row's text. The first is the task's own, and `text` or `prompt` may stand in for it.
-_TEXT_COLUMNS: dict[Task, list[str]] = {
-    "generate": ["prompt", "text", "messages", "tokenized_prompt"],
-    "score": ["text", "prompt", "messages", *CONTINUATIONS],
-    "classify": ["context", "prompt", "text", "messages"],
-}
-_OTHER_COLUMNS = ["context", "labels", "sampling_params", "tokenization_kwargs"]
+__all__ = ["Recipe", "TableJob"]
+
 _ROW_GROUP_BYTES = 16 << 20
 _Requests = Iterator[InputRow[None]]
-
-
-@dataclass
-class Recipe:
-    """How the cells of a row become a request."""
-
-    task: Task
-    sampling: Row
-    column: str | None = None
-    chat: bool = False
-    system: str | None = None
-    labels: list[str] | None = None
-    generation_defaults: Row = field(default_factory=dict)
-    """What a generation config sets, and no flag does."""
-
-    def flags(self) -> Row:
-        """With the task, the keywords of a recipe that reads rows as this one does."""
-        return {"column": self.column, "chat": self.chat, "system": self.system, "labels": self.labels}
-
-    def columns(self) -> list[str]:
-        return [self.column] if self.column else _TEXT_COLUMNS[self.task]
-
-    def request(self, cells: Row) -> Row:
-        if self.task == "score":
-            return self._to_score(cells)
-        row = {name: as_python(cells[name]) for name in (*self.columns(), *_OTHER_COLUMNS) if name in cells}
-        own = _TEXT_COLUMNS[self.task][0]
-        sources = [self.column] if self.column else [own, "prompt", "text"]
-        row[own] = next((row[name] for name in sources if name in row), None)
-        if self.chat and row[own] is not None and not row.get("messages"):
-            opening = [] if self.system is None else [{"role": "system", "content": self.system}]
-            row["messages"] = [*opening, {"role": "user", "content": row[own]}]
-        if self.labels and row.get("labels") in (None, ""):
-            row["labels"] = self.labels
-        return row
-
-    def _to_score(self, cells: Row) -> Row:
-        if self.column:
-            named = {"text": cells.get(self.column), "sampling_params": cells.get("sampling_params")}
-        else:
-            read = {*CONTEXTS, *CONTINUATIONS, *POSSIBLE_REPLIES, *OF_EARLIER_JOBS, "sampling_params"}
-            named = {name: cell for name, cell in cells.items() if name in read}
-        return {name: as_python(cell) for name, cell in named.items()}
 
 
 class _Tables:
@@ -123,19 +80,27 @@ class TableJob(FileJob):
         self, source: Path, target: Path, args: EngineArgs, recipe: Recipe, actors: int, note: Callable[[str], None]
     ) -> None:
         """With no `actors`, it runs in this process."""
-        self._as_json = format_of(target, ("jsonl", "parquet")) == "jsonl"
-        wanted = recipe.columns() if recipe.column else [*recipe.columns(), *_OTHER_COLUMNS]
-        reader = Reader(source, format_of(source), wanted)
-        super().__init__(reader, [target, sidecar(target)] if self._as_json else [target], args, note)
-        self._recipe, self._actors, self._outputs = recipe, actors, output_types(recipe.task)
+        self._format = format_of(target, ("jsonl", "parquet", "csv"))
+        self._as_json = self._format == "jsonl"
+        reader = Reader(source, format_of(source), recipe.header_columns())
+        super().__init__(reader, [target] if self._format == "parquet" else [target, sidecar(target)], args, note)
+        self._recipe, self._actors, self._by_word = recipe, actors, recipe.task == "surprisal"
+        self._outputs = WORD_COLUMNS if self._by_word else output_types(recipe.task)
         self._inputs: Row = {}
 
     def settings(self) -> Row:
-        settings = {"command": "batch", **{name: value for name, value in vars(self._recipe).items() if value}}
-        if self._recipe.task == "score" and not self._recipe.column:
-            # Version 0.1.0 scored the prompt beside these, and its rows must not be mixed with ours.
-            settings["scored_columns"] = sorted(self._inputs.keys() & {*CONTINUATIONS} - {"continuation"}) or None
-        return settings | {"generation_defaults": self._recipe.generation_defaults}
+        recipe = self._recipe
+        settings = {"command": "batch", **{name: value for name, value in vars(recipe).items() if value}}
+        # Version 0.1.0 scored these otherwise, and its rows must not be mixed with ours.
+        if recipe.task == "score" and not recipe.column:
+            changed_columns = {*CONTINUATIONS, *ID_COLUMNS} - {"continuation"}
+            if self._inputs.keys() & {*CONTEXTS}:
+                changed_columns -= {*ID_COLUMNS}
+            settings["scored_columns"] = sorted(self._inputs.keys() & changed_columns) or None
+        elif recipe.task == "score" and recipe.column in ID_COLUMNS:
+            settings["scored_columns"] = [recipe.column]
+        later_columns = sorted(LATER_COLUMNS & self._outputs.keys())
+        return settings | {"generation_defaults": recipe.generation_defaults, "later_columns": later_columns}
 
     def survey(self) -> int:
         stored, seen, total = self.reader.stored_types(), ColumnTypes(), 0
@@ -144,21 +109,42 @@ class TableJob(FileJob):
             if stored is None:
                 seen.observe(record.cells)
         self._inputs = stored or seen.types()
-        if total and not self._inputs.keys() & self._recipe.columns():
-            fault = next(iter(self.reader)).fault
-            raise InvalidRequestError(
-                f"{self.reader.path} has none of the columns {', '.join(self._recipe.columns())}. "
-                + (str(fault) if fault else f"It has {', '.join(list(self._inputs)[:20])}; choose one with --column.")
-            )
+        if total:
+            self._check_columns()
         for name in self._inputs:
             if (kept := kept_name(name, self._outputs, self._inputs)) != name:
                 self.note(f"The input's column {name} is kept as {kept}, since the output has one of that name.")
         return total
 
+    def _check_columns(self) -> None:
+        path, present = self.reader.path, ", ".join(list(self._inputs)[:20])
+        if self._recipe.template is not None:
+            if missing := [name for name in self._recipe.named_columns() if name not in self._inputs]:
+                raise InvalidRequestError(f"{path} has no column {shown(missing[0])} for --template. It has {present}.")
+        elif not self._inputs.keys() & self._recipe.columns():
+            fault = next(iter(self.reader)).fault
+            raise InvalidRequestError(
+                f"{path} has none of the columns {', '.join(self._recipe.columns())}. "
+                + (str(fault) if fault else f"It has {present}; choose one with --column.")
+            )
+
+    def _request(self, record: Record) -> Row | Exception:
+        if record.fault:
+            return record.fault
+        try:
+            request = self._recipe.request(record.cells)
+            if self._by_word:
+                check_repeated_size(record.cells.values(), request)
+            return request
+        except InvalidRequestError as error:
+            return error
+
     def blocks(self, records: Numbered, seed: int, journal: Journal) -> Iterator[FinishedRows]:
         defaults = journal.settings.get("generation_defaults", {})
         if defaults != self._recipe.generation_defaults:
             self.note("An earlier version began this job without its generation config, so it goes on without.")
+        if "later_columns" not in journal.settings:  # It keeps the columns that it began with.
+            self._outputs = {name: kind for name, kind in self._outputs.items() if name not in LATER_COLUMNS}
         config = EngineProcessorConfig(
             model_source=str(self.args.model),
             engine_kwargs=changed(self.args) | {"seed": seed},
@@ -175,7 +161,7 @@ class TableJob(FileJob):
         def requests(remember: Callable[[Record], object]) -> _Requests:
             for number, record in records:
                 remember(record)
-                yield InputRow(None, number, record.fault or self._recipe.request(record.cells))
+                yield InputRow(None, number, self._request(record))
 
         if self._actors:
             tables = _on_ray(requests(lambda record: None), config, options)
@@ -191,10 +177,13 @@ class TableJob(FileJob):
             errors = [e and f"{record.place}: {e}" for record, e in zip(own, table[ERROR].to_pylist(), strict=True)]
             table = table.drop_columns([ERROR, *self._inputs.keys() & self._outputs & {"prompt"}])
             table = table.append_column(ERROR, pa.array(errors, pa.string()))
-            counted = {"num_input_tokens", "num_generated_tokens"} & self._outputs.keys()
+            counted = {"num_input_tokens", "num_generated_tokens"} & {*table.schema.names}
             tokens = sum(sum(table[name].to_pylist()) for name in counted)
+            if self._by_word:
+                own, table = by_word(own, table)
+            table = table.select([name for name in table.schema.names if name in self._outputs])
             payload = self._json_lines(own, table) if self._as_json else self._arrow_stream(own, table)
-            yield FinishedRows(len(own), list(filter(None, errors)), tokens, payload)
+            yield FinishedRows(len(errors), list(filter(None, errors)), tokens, payload)
 
     def _kept(self, name: str) -> str:
         return kept_name(name, self._outputs, self._inputs)
@@ -216,33 +205,41 @@ class TableJob(FileJob):
         return b"\n".join([*lines, b""])
 
     def assemble(self, journal: Journal, *drafts: Path) -> None:
+        def tables() -> Iterator[Table]:
+            return (pa.ipc.open_stream(payload).read_all() for payload in journal.payloads())
+
+        provenance_in = _json_provenance if self._as_json else _arrow_provenance
+        source = joined_provenance((provenance_in(payload), counts.rows) for counts, payload in journal.entries())
+        if self._format == "parquet":
+            _write_parquet(drafts[0], with_provenance(next(tables()).schema, source), tables())
+            return
         if self._as_json:
             with drafts[0].open("wb") as stream:
                 stream.writelines(payload.partition(b"\n")[2] for payload in journal.payloads())
-            source = joined_provenance(map(_json_provenance, journal.payloads()))
-            drafts[1].write_text(json.dumps(source, indent=2) + "\n")
-            return
-        source = joined_provenance(map(_arrow_provenance, journal.payloads()))
-        schema = with_provenance(pa.ipc.open_stream(next(journal.payloads())).schema, source)
-        with pyarrow.parquet.ParquetWriter(drafts[0], schema) as writer:
-            group, size = [], 0
-            for payload in journal.payloads():
-                group.append(pa.ipc.open_stream(payload).read_all())
-                if (size := size + group[-1].nbytes) >= _ROW_GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(group))
-                    group, size = [], 0
-            if group:
+        else:
+            delimiter = "\t" if self.targets[0].suffix.lower() == ".tsv" else ","
+            Spreadsheet(tables, self._outputs).write(drafts[0], delimiter)
+        drafts[1].write_text(json.dumps(source, indent=2) + "\n")
+
+
+def _write_parquet(path: Path, schema: Schema, tables: Iterator[Table]) -> None:
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        group, size = [], 0
+        for table in tables:
+            group.append(table)
+            if (size := size + table.nbytes) >= _ROW_GROUP_BYTES:
                 writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))
 
 
-def _json_provenance(payload: bytes) -> tuple[Row, int]:
-    source, _, lines = payload.partition(b"\n")
-    return json.loads(source), lines.count(b"\n")
+def _json_provenance(payload: bytes) -> Row:
+    return dict(json.loads(payload.partition(b"\n")[0]))
 
 
-def _arrow_provenance(payload: bytes) -> tuple[Row, int]:
-    table = pa.ipc.open_stream(payload).read_all()
-    return provenance_of(table.schema) or {}, len(table)
+def _arrow_provenance(payload: bytes) -> Row:
+    return provenance_of(pa.ipc.open_stream(payload).schema) or {}
 
 
 def _json_ready(value: object) -> object:

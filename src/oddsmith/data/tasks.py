@@ -1,28 +1,32 @@
 """What is asked of the engine for one row, and the columns that its outputs become."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Unpack
 
 from oddsmith.analysis.classification import Classification
 from oddsmith.analysis.passages import Passage
 from oddsmith.analysis.scoring import Scorer
+from oddsmith.analysis.surprisal import SurprisalOptions, SurprisalScorer
 from oddsmith.base import checks as check
+from oddsmith.base.options import declared
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.positions import as_positions
 from oddsmith.data.row_params import nested_cell, sampling_fields
 from oddsmith.data.schema import Row
-from oddsmith.data.scored_columns import scored_columns
+from oddsmith.data.scored_columns import IDS, scored_columns
+from oddsmith.data.token_rows import chosen_tokens, has_ids, unpadded_ids
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatOptions, ChatPrompt, awaiting_reply, chat_prompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
-from oddsmith.outputs import CompletionOutput, RequestOutput, window_scores
-from oddsmith.sampling_params import SamplingParams
+from oddsmith.outputs import CompletionOutput, LoglikelihoodOutput, RequestOutput, window_scores
+from oddsmith.sampling_params import SamplingParams, scoring_temperature
 from oddsmith.text.chat import read_template
 from oddsmith.text.tokenizer import Tokenizer
 
-_SCORING_FIELDS = {"logprobs", "prompt_logprobs", "entropy", "detokenize"}
+_SCORING_FIELDS = {"logprobs", "prompt_logprobs", "entropy", "detokenize", "prompt_logprob_temperature"}
+_TASK_KWARGS: dict[Task, Collection[str]] = {"score": ["turns"], "surprisal": declared(SurprisalOptions)}
 
 
 class RowTask(NamedTuple):
@@ -45,13 +49,29 @@ def _text_cell(row: Row, name: str) -> str | list[int]:
         check.refuse(name, cell, "text or token ids. A conversation belongs in the column messages")
 
 
+def _temperature(fields: Row) -> float:
+    return scoring_temperature(fields.get("prompt_logprob_temperature", fields.get("temperature", 1)))
+
+
+def _task_kwargs(task: Task, row: Row) -> Row:
+    """A row's own outrank those of a file job's flags."""
+    own = check.mapping("task_kwargs", nested_cell(row, "task_kwargs") or {})
+    if others := own.keys() - {*(allowed := _TASK_KWARGS.get(task, ()))}:
+        check.refuse("task_kwargs", min(others), f"among {', '.join(allowed)}" if allowed else "left out in this task")
+    return {**row.get("flag_kwargs", {}), **own}
+
+
 def check_fields(task: Task, fields: Row, max_logprobs: int) -> None:
     """What can be said of a row's sampling fields without the model."""
     if task == "classify" and fields:
         check.refuse("sampling_params", fields, "left out when rows are classified")
-    if task == "score" and (others := fields.keys() - _SCORING_FIELDS):
-        allowed = "logprobs, prompt_logprobs, entropy or detokenize when rows are scored"
-        check.refuse("sampling_params", min(others), allowed)
+    if task == "surprisal" and fields:
+        check.refuse("sampling_params", fields, "left out of a surprisal job")
+    if task == "score":
+        if others := fields.keys() - _SCORING_FIELDS - {"temperature"}:
+            allowed = "logprobs, prompt_logprobs, entropy, detokenize or temperature when rows are scored"
+            check.refuse("sampling_params", min(others), allowed)
+        _temperature(fields)
     for name in fields.keys() & {"logprobs", "prompt_logprobs"}:
         check.logprob_limit(name, getattr(SamplingParams(**{name: fields[name]}), name), max_logprobs)
 
@@ -67,7 +87,7 @@ class TaskMaker:
     ) -> None:
         self._engine, self._tokenizer, self._config = engine, tokenizer, config
         self._defaults, self._impossible = defaults, impossible
-        self._scorer = Scorer(engine, tokenizer)
+        self._scorer, self._surprisal_scorer = Scorer(engine, tokenizer), SurprisalScorer(engine, tokenizer)
         template = config.chat_template_stage.chat_template
         self._template = template and read_template(template)
 
@@ -79,13 +99,16 @@ class TaskMaker:
             own = {name: own[name] for name in own.keys() & _SCORING_FIELDS}  # The others made those tokens.
         fields = self._defaults | own
         check_fields(self._config.task_type, fields, self._engine.args.max_logprobs)
+        kwargs = _task_kwargs(self._config.task_type, row)
         match self._config.task_type:
             case "generate":
                 return self._generate(row, fields, seed)
             case "score":
-                return self._score(row, fields)
+                return self._score(row, fields, kwargs.get("turns"))
             case "classify":
                 return self._classify(row)
+            case "surprisal":
+                return self._surprisal(row, SurprisalOptions(**kwargs))
 
     def _messages(self, row: Row) -> list[Row] | None:
         messages = nested_cell(row, "messages") if self._config.chat_template_stage.enabled else None
@@ -112,7 +135,9 @@ class TaskMaker:
         else:
             prompt = {"prompt": row.get("prompt"), "prompt_token_ids": nested_cell(row, "tokenized_prompt")}
             if all(value is None for value in prompt.values()):
-                raise _missing("messages, prompt or tokenized_prompt")
+                if not has_ids(row):
+                    raise _missing("messages, prompt, tokenized_prompt or input_ids")
+                prompt = {"prompt_token_ids": unpadded_ids(row)}
 
         def completion(one: CompletionOutput) -> Row:
             fields = {name: getattr(one, name) for name in ("text", "token_ids", "finish_reason", "cumulative_logprob")}
@@ -138,14 +163,23 @@ class TaskMaker:
 
         return RowTask([Ask(prompt, params)], columns, tokenization)
 
-    def _passage(self, row: Row) -> Passage:
+    def _passages(self, row: Row, turns: object) -> list[Passage]:
+        """One, unless the row holds several completions of an earlier job."""
         messages = self._messages(row)
         scored, context = scored_columns(row | {"messages": messages})
+        if scored == "messages":
+            return [self._scorer.conversation(self._render, check.items("messages", messages), turns)]
+        check.require(turns is None, "turns", f"turns applies to messages, and this row scores its {scored}.")
         if scored == "generated_tokens":
             return self._generated(row)
-        if scored == "messages":
-            return self._scorer.conversation(self._render, check.items("messages", messages))
+        if scored == IDS:
+            return [self._scorer.positions(*chosen_tokens(row))]
+        return [self._text_passage(row, scored, context, messages)]
+
+    def _text_passage(self, row: Row, scored: str, context: str | None, messages: list[Row] | None) -> Passage:
         text = _text_cell(row, scored)
+        if context == IDS:
+            return self._scorer.pair(unpadded_ids(row), text)
         if scored in ("text", "prompt"):
             return self._scorer.text(text)
         if messages is None:
@@ -154,7 +188,7 @@ class TaskMaker:
             raise InvalidRequestError(f"Both {scored} and the assistant's last turn could be scored. Keep one.")
         return self._scorer.pair(self._awaiting_reply(messages), text)
 
-    def _generated(self, row: Row) -> Passage:
+    def _generated(self, row: Row) -> list[Passage]:
         """The very tokens that an earlier job wrote, which its text might not encode to."""
         prompt, tokens = (
             check.token_ids(name, nested_cell(row, name)) for name in ("prompt_token_ids", "generated_tokens")
@@ -164,33 +198,42 @@ class TaskMaker:
         if row.get("scored_positions") is not None and prompt[-len(tokens) :] == tokens:  # Scoring joined the two.
             prompt = prompt[: -len(tokens)]
         spellings = (b"".join(map(one, tokens)) for one in (self._tokenizer.visible_bytes, self._tokenizer.token_bytes))
-        if not any(text.decode(errors="replace").startswith(row.get("generated_text") or "") for text in spellings):
+        if not any((row.get("generated_text") or "") in text.decode(errors="replace") for text in spellings):
             raise InvalidRequestError(
                 "generated_tokens do not spell generated_text in this model's vocabulary. "
                 "To score the text, drop the column generated_tokens."
             )
-        return self._scorer.pair(prompt, tokens)
+        others = check.items("completions", nested_cell(row, "completions") or [])[1:]
+        further = [check.token_ids("completions", check.mapping("completions", one).get("token_ids")) for one in others]
+        return [self._scorer.pair(prompt, own) for own in (tokens, *further)]
 
-    def _score(self, row: Row, fields: Row) -> RowTask:
+    def _score(self, row: Row, fields: Row, turns: object) -> RowTask:
         count = fields.get("prompt_logprobs", fields.get("logprobs"))
-        passage = self._passage(row)
+        passages = self._passages(row, turns)
 
-        def columns(outputs: list[RequestOutput]) -> Row:
-            result, listed = passage.read(iter(outputs)), None
+        def scores(result: LoglikelihoodOutput) -> Row:
+            listed = None
             if count is not None or fields.get("entropy"):
                 listed = [entry for part in window_scores(result) for entry in self._positions(part) or ()]
+            return {"cumulative_logprob": result.logprob, "logprobs": listed}
+
+        def columns(outputs: list[RequestOutput]) -> Row:
+            unread = iter(outputs)
+            results = [passage.read(unread) for passage in passages]
+            of_each = list(map(scores, results))
             return {
-                "prompt_token_ids": passage.token_ids,
-                "cumulative_logprob": result.logprob,
-                "perplexity": result.perplexity,
-                "is_greedy": result.is_greedy,
-                "num_scored_tokens": len(passage.positions),
-                "scored_positions": list(passage.positions),
-                "logprobs": listed,
+                **of_each[0],
+                "prompt_token_ids": passages[0].token_ids,
+                "perplexity": results[0].perplexity,
+                "is_greedy": results[0].is_greedy,
+                "num_scored_tokens": len(passages[0].positions),
+                "scored_positions": list(passages[0].positions),
+                "completion_scores": of_each if len(passages) > 1 else None,
             }
 
-        wanted = {name: fields[name] for name in ("entropy", "detokenize") if name in fields}
-        return RowTask(passage.asks(count or 0, **wanted), columns)
+        wanted: Row = {name: fields[name] for name in ("entropy", "detokenize") if name in fields}
+        wanted["temperature"] = _temperature(fields)
+        return RowTask([ask for passage in passages for ask in passage.asks(count or 0, **wanted)], columns)
 
     def _classify(self, row: Row) -> RowTask:
         if not (labels := nested_cell(row, "labels")):
@@ -198,8 +241,10 @@ class TaskMaker:
         context = row.get("context")
         if (messages := self._messages(row)) is not None:
             context = self._awaiting_reply(messages)
+        elif context is None and has_ids(row):
+            context = unpadded_ids(row)
         elif context is None:
-            raise _missing("a context, or messages")
+            raise _missing("a context, messages or input_ids")
         classification = Classification(self._scorer, context, labels)
 
         def columns(outputs: list[RequestOutput]) -> Row:
@@ -211,6 +256,18 @@ class TaskMaker:
                     {"label": label, "logprob": max(result.logprobs[label], self._impossible), "probability": share}
                     for label, share in result.probabilities.items()
                 ],
+                "total_probability": result.total_probability,
             }
 
         return RowTask(classification.asks(), columns)
+
+    def _surprisal(self, row: Row, settings: SurprisalOptions) -> RowTask:
+        regions = nested_cell(row, "regions")
+        if (text := row.get("text") if regions is None else check.items("regions", regions)) is None:
+            raise _missing("a text, or regions")
+        units = self._surprisal_scorer.text(text, settings)
+
+        def columns(outputs: list[RequestOutput]) -> Row:
+            return {"prompt_token_ids": units.token_ids, "units": list(map(vars, units.read(iter(outputs))))}
+
+        return RowTask(units.asks(), columns)

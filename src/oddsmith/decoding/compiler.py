@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,6 +11,7 @@ from oddsmith.decoding import rules
 from oddsmith.decoding.bad_words import BadWords
 from oddsmith.decoding.continuation import Controls, Rule
 from oddsmith.decoding.grammar import GrammarCompiler
+from oddsmith.decoding.healing import Healer
 from oddsmith.decoding.processors import Plugins, guarded
 from oddsmith.decoding.request import Request
 from oddsmith.decoding.spellings import Spellings
@@ -39,6 +41,7 @@ class ControlCompiler:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self.grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids, args.max_grammar_bytes)
         self._special_ids = {text: id for text, id in tokenizer.added_ids(special=True).items() if id < vocab_size}
+        self.healer = Healer(tokenizer, vocab_size)
         self._plugins = Plugins(args.logits_processors or ())
         unknown = tokenizer.unknown_ids(vocab_size)
         self._always = [rules.ban(unknown)] if unknown else []
@@ -52,8 +55,18 @@ class ControlCompiler:
             if request not in self._compiled:
                 if id(request.params) not in by_params:
                     by_params[id(request.params)] = self._built_in(request.params)
-                self._compiled[request] = self._with_processors(by_params[id(request.params)], request.params)
+                controls = self._with_processors(by_params[id(request.params)], request.params)
+                self._compiled[request] = self._with_healing(controls, request)
             yield self._compiled[request]
+
+    def _with_healing(self, controls: Controls, request: Request) -> Controls:
+        if not request.healed_ids:
+            return controls
+        spellings = None
+        if controls.spellings:
+            ways = (self.healer.spellings(request, choice) for choice in choices_of(request.params) or ())
+            spellings = Spellings(itertools.chain.from_iterable(ways), self._eos_ids)
+        return dataclasses.replace(controls, rules=[*controls.rules, self.healer.hold], spellings=spellings)
 
     def _with_processors(self, controls: Controls, params: SamplingParams) -> Controls:
         processors = [*self._plugins.for_request(params), *(params.logits_processors or ())]
@@ -83,6 +96,7 @@ class ControlCompiler:
             unspaced_ids=frozenset() if keeps_spaces else self._tokenizer.spaced_ids,
             special_stops=self._special_stops(params),
             spell=self._tokenizer.spell,
+            spell_bytes=self._tokenizer.spell_bytes,
             spellings=Spellings(map(self._tokenizer.spell, choices), self._eos_ids) if choices else None,
             can_raise_logits=_can_raise_logits(params),
             can_ban_all=bool(masks_in(params)),

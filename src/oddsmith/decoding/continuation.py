@@ -36,6 +36,7 @@ class Controls:
     special_stops: SpecialStops | None
     """As they stand before the first token."""
     spell: Callable[[str], list[int]]
+    spell_bytes: Callable[[bytes], list[int]]
     spellings: Spellings | None
     """Of the choices of a beam search."""
     can_raise_logits: bool
@@ -51,6 +52,8 @@ class Continuation:
         self.logprobs: list[LogprobArrays] = []
         """One row for each generated token, if the request has a report."""
         self.cumulative_logprob = 0.0
+        self.held = b"".join(map(controls.token_bytes, request.healed_ids))
+        """The end of a healed prompt, which the next tokens must spell and which is no part of the text."""
         self.detokenizer = Detokenizer()
         self.text_ends: list[int] = []
         """The length of the text after each generated token."""
@@ -75,6 +78,10 @@ class Continuation:
             self._matcher = self.controls.grammar.fork()
         return self._matcher
 
+    def new_bytes(self, token: int) -> bytes:
+        """What a token would add to the text."""
+        return self.controls.text_bytes(token)[len(self.held) :]
+
     def edits(self) -> Edits:
         edits = Edits()
         for rule in self.controls.rules:
@@ -92,7 +99,8 @@ class Continuation:
         request = self.request
         is_stop = token in request.stop_tokens
         if self.controls.grammar and not is_stop:
-            self.matcher.consume(token)
+            for part in self.controls.spell_bytes(self.new_bytes(token)) if self.held else [token]:
+                self.matcher.consume(part)
         self.token_ids.append(token)
         if is_stop:
             self.finish_reason, self.stop_reason = "stop", request.stop_tokens[token]
@@ -103,6 +111,7 @@ class Continuation:
 
         checked = len(self.detokenizer.text)
         self._add_text(token, is_stop)
+        self.held = self.held[len(self.controls.token_bytes(token)) :]
         if request.params.stop and self.num_generated > request.params.min_tokens:
             self._cut_at_stop(request.params.stop, checked)
         if self.finish_reason:
@@ -111,13 +120,13 @@ class Continuation:
     def _add_text(self, token: int, is_stop: bool) -> None:
         controls, start = self.controls, len(self.detokenizer.text)
         is_left_out = is_stop and not self.request.params.include_stop_str_in_output
-        piece = b"" if is_left_out else controls.text_bytes(token)
+        piece = b"" if is_left_out else self.new_bytes(token)
         if token in controls.unspaced_ids and self.num_generated > 1 and self.token_ids[-2] in controls.unspaced_ids:
             piece = piece.removeprefix(b" ")
         self.detokenizer.add(piece, last=bool(self.finish_reason))
         self.text_ends.append(len(self.detokenizer.text))
         if self._special_stops:
-            is_skipped = not (piece or is_stop)
+            is_skipped = not (piece or is_stop or self.held)
             spelled = controls.token_bytes(token).decode() if is_skipped else self.detokenizer.text[start:]
             self._special_stops = self._special_stops.after(spelled, is_hidden=is_skipped)
 

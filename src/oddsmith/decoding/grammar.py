@@ -53,6 +53,12 @@ class Matcher:
         allowed = guess[: trial.try_consume_tokens(guess)] if guess else []
         return [*allowed, *trial.compute_ff_tokens()][:most]
 
+    def count_accepted(self, tokens: list[int]) -> int:
+        """How many of these could come next, one after another."""
+        count: int = self._matcher.validate_tokens(tokens)
+        self._check()
+        return count
+
     def forced_bytes(self) -> bytes:
         """What must come next, whichever tokens spell it."""
         forced: bytes = self._matcher.deep_copy().compute_ff_bytes()

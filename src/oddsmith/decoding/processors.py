@@ -12,8 +12,9 @@ from oddsmith.base.arrays import Floats
 from oddsmith.base.checks import shown
 from oddsmith.base.json_data import JsonObject
 from oddsmith.decoding.continuation import Continuation, Processor
+from oddsmith.decoding.tensor_processors import caller_of
 from oddsmith.errors import GenerationError, InvalidRequestError, first_line
-from oddsmith.sampling_params import LogitsProcessor, SamplingParams, takes_prompt
+from oddsmith.sampling_params import LogitsProcessor, SamplingParams
 
 ENTRY_POINT_GROUP = "oddsmith.logits_processors"
 _log = logging.getLogger("oddsmith")
@@ -21,18 +22,12 @@ _log = logging.getLogger("oddsmith")
 
 def guarded(processor: LogitsProcessor) -> Processor:
     name = f"The logits processor {getattr(processor, '__name__', type(processor).__name__)}"
-    with_prompt = takes_prompt(processor)
-
-    def call(logits: Floats, continuation: Continuation) -> object:
-        # Copies, since a processor may change or keep what it is given.
-        if with_prompt:
-            return processor(list(continuation.request.prompt_ids), continuation.generated(), logits.copy())
-        return processor(continuation.generated(), logits.copy())
+    call = caller_of(processor)
 
     def process(logits: Floats, continuation: Continuation) -> None:
         try:
             with np.errstate(all="ignore"):  # What overflows fails its request; it need not warn too.
-                returned = call(logits, continuation)
+                returned = call(list(continuation.request.prompt_ids), continuation.generated(), logits)
                 result = np.asarray(returned, np.float32)
         except (Exception, SystemExit) as error:
             raise GenerationError(f"{name} raised {type(error).__name__}: {first_line(error)}") from error

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oddsmith.backends.sampler import Logits, Sampler, Summary
+from oddsmith.backends.sampler import Draw, Edits, Logits, Sampler, Summary
 from oddsmith.base.arrays import Floats
+from oddsmith.base.options import Kind, option
 from oddsmith.logprobs import LogprobArrays
+from oddsmith.sampling_params import SamplingParams
 
 NOT_FINITE = "The logits hold NaN or infinity."
 
@@ -20,6 +22,13 @@ def as_logprobs(logits: Floats, summary: Summary) -> Floats:
     return logprobs
 
 
+@dataclass
+class ScoringParams(SamplingParams):
+    """With what only the package's own scoring asks for."""
+
+    mass_mask: bytes = option(b"", Kind(None, lambda name, mask: mask), "Report these tokens' logprob together.")
+
+
 @dataclass(frozen=True)
 class Report:
     top: int = 0
@@ -30,20 +39,40 @@ class Report:
     processed: bool = False
     as_logits: bool = False
     entropy: bool = False
+    temperature: float = 1.0
+    """Of a prompt's scores."""
+    mass_mask: bytes = b""
 
     @property
     def needs_rows(self) -> bool:
-        """Whether a summary of the logits is not enough."""
-        return bool(self.token_ids or self.full_width)
+        """Whether a summary of the raw logits is not enough."""
+        return bool(self.token_ids or self.full_width or self.mass_mask or self.temperature != 1)
 
     @property
     def bytes_per_position(self) -> int:
         own_columns = 4 if self.entropy else 3
+        if self.mass_mask:
+            own_columns += 1
         return 4 * (own_columns + 2 * self.top + 3 * len(self.token_ids) + self.full_width)
 
     @property
     def entries_per_position(self) -> int:
         return 1 + self.top + len(self.token_ids) + self.full_width
+
+    def tempered(self, sampler: Sampler, rows: Sequence[Logits]) -> Sequence[Logits]:
+        """By a draw, so that the rows have the very bits that sampling at this temperature leaves."""
+        if self.temperature == 1:
+            return rows
+        copies = sampler.edited(rows, [Edits()] * len(rows))
+        draw = Draw(self.temperature, min_p=0, top_k=0, top_p=1, uniform=0, rewrite=True)
+        sampler.draw(copies, [draw] * len(rows))
+        return copies
+
+    def _masses(self, sampler: Sampler, summary: Summary, rows: Sequence[Logits]) -> Floats:
+        masked = sampler.edited(rows, [Edits(allowed=[self.mass_mask])] * len(rows))
+        part = sampler.summarize(masked, [0] * len(rows), 0)
+        masses: Floats = as_logprobs(part.peaks[:, None], summary)[:, 0] + part.log_totals
+        return masses
 
     def arrays(
         self, sampler: Sampler, summary: Summary, tokens: Sequence[int], rows: Sequence[Logits]
@@ -66,6 +95,7 @@ class Report:
             full=values(sampler.to_host(rows)) if self.full_width else None,
             entropy=summary.entropies if self.entropy else None,
             top_ranks=sampler.ranks(rows, top_logits) if self.token_ids else None,
+            mass=self._masses(sampler, summary, rows) if self.mass_mask else None,
         )
 
     def unscored(self, tokens: Sequence[int]) -> LogprobArrays:
@@ -84,4 +114,5 @@ class Report:
             full=full if self.full_width else None,
             entropy=blank() if self.entropy else None,
             top_ranks=np.zeros((len(tokens), k), np.int32) if self.token_ids else None,
+            mass=blank() if self.mass_mask else None,
         )

@@ -41,6 +41,8 @@ class Request:
     adapter: Adapter | None = None
     lora_request: LoRARequest | None = None
     """How the caller named it."""
+    healed_ids: tuple[int, ...] = ()
+    """What token healing took off the prompt."""
 
     @cached_property
     def prompt_array(self) -> Indexes:

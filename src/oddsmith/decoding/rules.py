@@ -8,6 +8,7 @@ import numpy as np
 from oddsmith.backends.sampler import Bias, Counts, Edits, Repetition
 from oddsmith.base.arrays import Indexes
 from oddsmith.decoding.continuation import Continuation, Rule
+from oddsmith.text.prefixes import token_mask
 
 
 def _all_tokens(continuation: Continuation) -> Indexes:
@@ -20,13 +21,12 @@ def ban(ids: Sequence[int]) -> Rule:
 
 
 def follow_grammar(edits: Edits, continuation: Continuation) -> None:
-    edits.allowed.append(continuation.matcher.allowed())
+    if not continuation.held:  # Token healing has its own mask until the prompt's bytes are written.
+        edits.allowed.append(continuation.matcher.allowed())
 
 
 def allow_only(ids: Sequence[int], vocab_size: int) -> Rule:
-    allowed = np.zeros(vocab_size, bool)
-    allowed[ids] = True
-    mask = np.packbits(allowed, bitorder="little").tobytes()
+    mask = token_mask(ids, vocab_size)
     return lambda edits, continuation: edits.allowed.append(mask)
 
 

@@ -157,6 +157,7 @@ class Accumulator:
             error=self._error,
             lora_request=request.lora_request,
             weight_version=self.weight_version,
+            healed_token_ids=list(request.healed_ids) if request.params.token_healing else None,
         )
         self._unread.clear()
         self._has_been_read, self._read_to_end = True, self.finished

@@ -35,7 +35,8 @@ class _Scoring:
         runner = self._runner
         for start in range(0, len(self._missing), runner.slice_rows):
             positions = self._missing[start : start + runner.slice_rows]
-            rows, tokens = list(itertools.islice(logits, len(positions))), self._tokens[positions]
+            rows = list(self._report.tempered(runner.sampler, list(itertools.islice(logits, len(positions)))))
+            tokens = self._tokens[positions]
             summary = runner.sampler.summarize(rows, tokens.tolist(), self._report.top)
             if self._known is None:
                 self._deliver(summary, tokens.tolist(), rows)

@@ -12,7 +12,7 @@ from oddsmith.base import checks as check
 from oddsmith.base.options import freeze
 from oddsmith.decoding.compiler import ControlCompiler, masks_in
 from oddsmith.decoding.continuation import Continuation, Controls
-from oddsmith.decoding.report import Report
+from oddsmith.decoding.report import Report, ScoringParams
 from oddsmith.decoding.request import Request
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
@@ -120,7 +120,9 @@ class Frontend:
         if ids or wants_only_entropy:
             count = 0
         generated = dataclasses.replace(plain, processed=stage == "processed")
-        return self._sized(generated, "logprobs", count), self._sized(plain, "prompt_logprobs", params.prompt_logprobs)
+        mass_mask = params.mass_mask if isinstance(params, ScoringParams) else b""
+        given = dataclasses.replace(plain, temperature=params.prompt_logprob_temperature, mass_mask=mass_mask)
+        return self._sized(generated, "logprobs", count), self._sized(given, "prompt_logprobs", params.prompt_logprobs)
 
     def _sized(self, report: Report, name: str, count: int | None) -> Report | None:
         if count is None:
@@ -137,6 +139,7 @@ class Frontend:
         params = settings.params
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **tokenization}
         text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
+        ids, healed = self._compiler.healer.back_up(ids, settings.stop_tokens) if params.token_healing else (ids, [])
         room = self._config.context_length - len(ids)
         max_tokens = room if params.max_tokens is None else min(room, int(params.max_tokens))
         if shortage := self._config.cache_shortage(len(ids), max_tokens):
@@ -149,6 +152,7 @@ class Frontend:
             caller=caller,
             prompt=text,
             prompt_ids=tuple(ids),
+            healed_ids=tuple(healed),
             cache_salt=salt,
             params=params,
             seed=self._seeds.getrandbits(53) if params.seed is None else params.seed,  # Survives JSON's floats.

@@ -12,7 +12,6 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text, truncate_tokens
 
-from oddsmith.analysis.scoring import start_token
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import declared
@@ -84,7 +83,7 @@ class OddsmithLM(TemplateLM):  # type: ignore[misc]
         options = {"generation_config": "vllm", "lora": lora_local_path, **options}
         self._llm = _ConfiguredLLM(pretrained, device=device, **options)
         self._config, self.tokenizer = self._llm.config, self._llm.get_tokenizer()
-        self._name, self._prefix = str(pretrained), start_token(self.tokenizer)
+        self._name, self._prefix = str(pretrained), self.tokenizer.start_token_id
         if prefix_token_id is not None:
             self._prefix = check.integer("prefix_token_id", prefix_token_id, 0, self._config.vocab_size - 1)
         # The harness does not count the last token, which is scored but is not an input. The engine does.

@@ -16,6 +16,7 @@ class UnknownModelError(InvalidRequestError):
 
 
 _STATUSES = {UnknownModelError: 404, EngineDeadError: 503, EnginePausedError: 503}
+_UNION_MEMBERS = ("str", "Tool", "Pair", "ScoredChat")
 
 
 def invalid_body(problems: Sequence[ErrorDetails], skip: int = 0) -> InvalidRequestError:
@@ -23,7 +24,7 @@ def invalid_body(problems: Sequence[ErrorDetails], skip: int = 0) -> InvalidRequ
     field = problems[0]["loc"][skip : skip + 1]
     # A union fails once for each of its members, and the one that got furthest is the one that was meant.
     problem = max((p for p in problems if p["loc"][skip : skip + 1] == field), key=lambda p: len(p["loc"]))
-    path = [str(part)[:60] for part in problem["loc"][skip:] if "[" not in str(part) and part not in ("str", "Tool")]
+    path = [str(part)[:60] for part in problem["loc"][skip:] if "[" not in str(part) and part not in _UNION_MEMBERS]
     got = "" if problem["type"] == "missing" else f", got {shown(problem.get('input'))}"
     param = next((part for part in field if isinstance(part, str)), None)
     return InvalidRequestError(f"{'.'.join(path) or 'The body'}: {problem['msg']}{got}.", param)

@@ -48,12 +48,17 @@ class LogprobWriter:
     def _name(self, token: int, text: str | None) -> str:
         return f"token_id:{token}" if self._as_ids else text or ""
 
+    def leave_out(self, healed_ids: list[int]) -> None:
+        """The first tokens spell these again, and the text does not."""
+        if not self._as_ids:
+            self._offset -= len(b"".join(map(self._token_bytes, healed_ids)).decode(errors="ignore"))
+
     def for_completion(self, *parts: Logprobs) -> JsonObject:
         fields: dict[str, list[Any]] = {"text_offset": [], "tokens": [], "token_logprobs": [], "top_logprobs": []}
         for part in parts:
             for at, (token, position) in enumerate(_with_tokens(part)):
                 name = self._name(token, part.decoded_token(at))
-                fields["text_offset"].append(self._offset)
+                fields["text_offset"].append(max(0, self._offset))
                 self._offset += len(name)
                 fields["tokens"].append(name)
                 fields["token_logprobs"].append(None if position is None else json_safe(position[token].logprob))

@@ -125,10 +125,11 @@ class CompletionReply(Reply):
         echoes = is_first and self._options.echo
         if echoes and not self._options.return_token_ids:
             as_sent = prompt.prompt is not None and "truncate_prompt_tokens" not in self._options.sampling
-            fields["text"] = (
-                f"{prompt.prompt if as_sent else self._tokenizer.decode(prompt.prompt_token_ids)}{new.text}"
-            )
+            ids = prompt.prompt_token_ids + (prompt.healed_token_ids or [])
+            fields["text"] = f"{prompt.prompt if as_sent else self._tokenizer.decode(ids)}{new.text}"
         if new.logprobs is not None and not self._compact:
+            if is_first and not echoes:
+                self._writers[index].leave_out(prompt.healed_token_ids or [])
             scores = [prompt.prompt_logprobs] if echoes and prompt.prompt_logprobs is not None else []
             fields["logprobs"] = self._writers[index].for_completion(*scores, new.logprobs)
         return fields

@@ -143,8 +143,24 @@ class Pair(Body):
     continuation: str | Many[int]
 
 
+class ScoredChat(Body):
+    messages: Many[JsonObject]
+    turns: str | Many[int] | None = Field(None, description="all, last, or indexes into the messages.")
+    chat_template_kwargs: JsonObject | None = None
+
+
 class LoglikelihoodRequest(ModelRequest):
-    requests: Many[Pair] = Field(min_length=1)
+    requests: Many[Pair | ScoredChat] = Field(min_length=1)
+    temperature: float | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+
+
+class SurprisalRequest(ModelRequest):
+    texts: str | Many[str | Many[str]] = Field(min_length=1, description="Each is a text, or a list of its regions.")
+    unit: Literal["word", "token"] | None = None
+    boundary_correction: bool | None = None
+    separator: str | None = None
     cache_salt: str | None = None
     priority: int | None = None
 

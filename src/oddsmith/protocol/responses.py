@@ -146,6 +146,25 @@ class LoglikelihoodList(_Envelope):
     data: list[Loglikelihood]
 
 
+class Surprisal(_Closed):
+    text: str
+    start: int
+    end: int
+    logprob: float
+    surprisal: float
+    entropy: float
+
+
+class TextSurprisals(_Closed):
+    index: int
+    units: list[Surprisal]
+
+
+class SurprisalList(_Envelope):
+    object: Literal["list"]
+    data: list[TextSurprisals]
+
+
 class ModelCard(_Closed):
     id: str
     object: Literal["model"]

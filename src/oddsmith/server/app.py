@@ -57,7 +57,10 @@ class _Routes:
         return self._deliver(body, self._service.generate(body, request_id))
 
     async def loglikelihood(self, body: requests.LoglikelihoodRequest, request_id: RequestId = None) -> Response:
-        return self._deliver(body, self._service.loglikelihood(body, request_id))
+        return self._deliver(body, self._service.score(body, request_id))
+
+    async def surprisal(self, body: requests.SurprisalRequest, request_id: RequestId = None) -> Response:
+        return self._deliver(body, self._service.score(body, request_id))
 
     async def _computed(self, work: Callable[[], object]) -> AsyncGenerator[bytes, None]:
         yield await self._service.off_the_loop(lambda: orjson.dumps(work()))
@@ -153,6 +156,7 @@ def build_app(service: Service) -> FastAPI:
         routes.chat_completions
     )
     guarded.post("/v1/loglikelihood", response_model=responses.LoglikelihoodList)(routes.loglikelihood)
+    guarded.post("/v1/surprisal", response_model=responses.SurprisalList)(routes.surprisal)
     guarded.post("/tokenize", response_model=responses.Tokenized)(routes.tokenize)
     guarded.post("/detokenize", response_model=responses.Detokenized)(routes.detokenize)
     guarded.get("/tokenizer_info")(routes.tokenizer_info)

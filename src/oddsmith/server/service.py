@@ -6,14 +6,11 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
-from dataclasses import asdict
 from functools import cached_property
 from typing import TypeVar
 
 import orjson
 
-from oddsmith.analysis.passages import Passage
-from oddsmith.analysis.scoring import Scorer
 from oddsmith.base.checks import in_bytes, shown
 from oddsmith.base.json_data import JsonObject
 from oddsmith.decoding.request import Request
@@ -24,11 +21,12 @@ from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.replies import Reply, envelope, reply_to, usage
-from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, LoglikelihoodRequest, ModelRequest
+from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, ModelRequest
 from oddsmith.protocol.translate import Translator, in_the_words_of
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.server.errors import busy, error_body
 from oddsmith.server.metrics import Meter, Metrics
+from oddsmith.server.scoring import Entry, ScoringRequest, ScoringTranslator, least_sequences, listed_field
 from oddsmith.server.settings import Settings
 from oddsmith.server.token_limits import TokenLimits
 
@@ -184,34 +182,38 @@ class Service:
             yield b"".join(map(_event, ending)) + b"data: [DONE]\n\n"
 
     @cached_property
-    def _scorer(self) -> Scorer:
-        return Scorer(self.engine.config, self.tokenizer)
+    def _scoring(self) -> ScoringTranslator:
+        variables = self.settings.default_chat_template_kwargs or {}
+        return ScoringTranslator(self.engine.config, self.tokenizer, self.limits, variables)
 
-    def _admit_pairs(self, body: LoglikelihoodRequest) -> tuple[list[Passage], list[Request]]:
-        self.limits.check_pairs(body.requests)
+    def _admit_scored(self, body: ScoringRequest) -> tuple[list[Entry], list[Request]]:
         try:
-            passages = [self._scorer.pair(pair.context, pair.continuation) for pair in body.requests]
+            entries = list(self._scoring.entries(body))
             asks = [
                 Ask({"prompt_token_ids": ask.prompt, "cache_salt": body.cache_salt}, ask.params, body.priority or 0)
-                for passage in passages
-                for ask in passage.asks()
+                for entry in entries
+                for ask in entry.asks
             ]
-            return passages, self.admit(body, asks)
+            return entries, self.admit(body, asks)
         except InvalidRequestError as error:
-            error.param = "priority" if error.param == "priority" else "requests"
+            error.param = error.param if error.param in type(body).model_fields else listed_field(body)
             raise
 
-    async def loglikelihood(self, body: LoglikelihoodRequest, request_id: str | None) -> AsyncGenerator[bytes, None]:
+    async def score(self, body: ScoringRequest, request_id: str | None) -> AsyncGenerator[bytes, None]:
         about = self._envelope(f"score-{request_id or uuid.uuid4().hex}", body.model)
-        self._check_fan_out(len(body.requests), "requests")
-        passages, requests = await self.off_the_loop(lambda: self._admit_pairs(body))
-        with self._reserving(requests, 0):
+        self._check_fan_out(least_sequences(body), listed_field(body))
+        entries, requests = await self.off_the_loop(lambda: self._admit_scored(body))
+        with self._reserving(requests, sum(entry.records for entry in entries)):
             outputs = await self._final_outputs(requests, about)
-            unread = iter(outputs)
-            data = [{"index": index, **asdict(passage.read(unread))} for index, passage in enumerate(passages)]
-            tokens = sum(len(output.prompt_token_ids) for output in outputs)
-            cached = sum(output.num_cached_tokens for output in outputs)
-            yield orjson.dumps({**about, "object": "list", "data": data, "usage": usage(tokens, 0, cached)})
+
+            def response() -> bytes:
+                unread = iter(outputs)
+                data = [{"index": index, **entry.read(unread)} for index, entry in enumerate(entries)]
+                tokens = sum(len(output.prompt_token_ids) for output in outputs)
+                cached = sum(output.num_cached_tokens for output in outputs)
+                return orjson.dumps({**about, "object": "list", "data": data, "usage": usage(tokens, 0, cached)})
+
+            yield await asyncio.to_thread(response)
 
 
 def _was_aborted_unstarted(output: RequestOutput) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.frontend.prompts import too_long
-from oddsmith.protocol.requests import Pair
 from oddsmith.text.length import far_exceeds
 from oddsmith.text.tokenizer import Tokenizer
 
@@ -36,11 +35,18 @@ class TokenLimits:
             elif isinstance(prompt, Mapping) and "prompt" in prompt:
                 self._check_text(prompt["prompt"], "prompt")
 
-    def check_pairs(self, pairs: Sequence[Pair]) -> None:
-        for pair in pairs:
-            text = "".join(part for part in (pair.context, pair.continuation) if isinstance(part, str))
-            if far_exceeds(self._tokenizer, text, self._max_model_len):
-                raise too_long(f"{len(text)} characters", self._max_model_len, self._max_model_len, "requests")
+    def check_scored(self, *parts: object) -> None:
+        """They make one text, which must fit the context."""
+        text = "".join(part for part in parts if isinstance(part, str))
+        if far_exceeds(self._tokenizer, text, self._max_model_len):
+            raise too_long(f"{len(text)} characters", self._max_model_len, self._max_model_len, "requests")
+
+    def check_texts(self, texts: Sequence[str | Sequence[str]], separator: str) -> None:
+        """Each may be longer than the context, so the limit is on them all together."""
+        regions = [[text] if isinstance(text, str) else text for text in texts]
+        if (between := len(separator) * sum(map(len, regions))) > _CHARACTERS_PER_TOKEN * self._most_tokens:
+            raise self._over_the_limit(f"{between} characters of separators", "separator")
+        self._check_text("".join(map(separator.join, regions)), "texts")
 
     def _check_text(self, text: str, param: str) -> None:
         most = self._most_tokens

@@ -69,6 +69,11 @@ class Tokenizer:
         token = self._named.get(name) or None
         return token, self._tokenizer.token_to_id(token) if token else None
 
+    @property
+    def start_token_id(self) -> int | None:
+        """What a text with no context follows: BOS, or else EOS, as in lm-evaluation-harness."""
+        return self.eos_token_id if self.bos_token_id is None else self.bos_token_id
+
     def __len__(self) -> int:
         return int(self._tokenizer.get_vocab_size())
 
@@ -78,6 +83,11 @@ class Tokenizer:
             [check.text("prompt", text)], add_special_tokens=add_special_tokens
         )
         return list(encoding.ids)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """With no special tokens added. Each token's offsets span the characters that it has any byte of."""
+        (encoding,) = self._tokenizer.encode_batch([check.text("prompt", text)], add_special_tokens=False)
+        return list(encoding.ids), list(encoding.offsets)
 
     def decode(self, token_ids: Sequence[int] | int, skip_special_tokens: bool = False) -> str:
         ids = check.token_ids("token_ids", token_ids if hasattr(token_ids, "__len__") else [token_ids])
