@@ -16,7 +16,8 @@ from workloads import PROSE, SAMPLED, tokens
 
 from oddsmith import LLM, EngineArgs, SamplingParams
 from oddsmith.data import EngineProcessorConfig, build_processor, start_ray
-from oddsmith.data.table_job import Recipe, TableJob
+from oddsmith.data.recipe import Recipe
+from oddsmith.data.table_job import TableJob
 
 FIELDS = {"max_tokens": 16, "ignore_eos": True, "logprobs": 5, **SAMPLED}
 # A cache that every run fills, so that none pays more than another for touching new memory.

@@ -8,7 +8,8 @@ import pandas
 import pyarrow.parquet
 
 from oddsmith import EngineArgs
-from oddsmith.data.table_job import Recipe, TableJob
+from oddsmith.data.recipe import Recipe
+from oddsmith.data.table_job import TableJob
 
 ERROR = "__inference_error__"
 

@@ -141,6 +141,8 @@ def test_every_method_takes_one(tiny, adapted, adapters):
         lambda llm, **own: llm.beam_search("The", BeamSearchParams(2, 3), **own)[0].sequences[0].cum_logprob,
         lambda llm, **own: llm.loglikelihood([("The", " cat")], **own)[0].logprob,
         lambda llm, **own: llm.perplexity("The cat", **own)[0].perplexity,
+        lambda llm, **own: llm.classify("The", [" cat", " dog"], **own)[0].logprobs,
+        lambda llm, **own: llm.surprisal([["The c", "at"]], separator="", **own),
     ]
     for call in calls:
         assert call(adapted, lora_request=request) == call(adapted, lora_request=[request]) == call(fixed)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 
 import pytest
 from helpers import cli
@@ -93,6 +94,23 @@ def test_a_rows_model_names_its_adapter(tiny, folder, expected, tmp_path):
     assert list(read_provenance(tmp_path / "out.parquet")["adapters"]) == ["a"]
     assert [row["cumulative_logprob"] for row in run([str(folder / "b")], enable_lora=True)] == totals("b")
     assert [row["cumulative_logprob"] for row in run(["any text"])] == totals(None)
+
+
+def test_words_and_labels_are_scored_under_the_named_adapter(served, tiny, folder, tmp_path):
+    fixed = LLM(tiny, lora=folder / "a")
+    (words,), (labels,) = fixed.surprisal("The cat"), fixed.classify("The cat", [" sat", " ran"])
+    response = served.post("/v1/surprisal", model="a", texts="The cat")
+    assert response["data"][0]["units"] == list(map(asdict, words))
+    assert response["system_fingerprint"] == fixed.fingerprint
+
+    def row(task, **recipe):
+        source = write_jsonl(tmp_path / "rows.jsonl", [{"text": "The cat", "model": "a"}])
+        return run_job(tiny, source, task, engine={"lora_modules": {"a": folder / "a"}}, **recipe)[-1]
+
+    assert row("surprisal")["logprob"] == words[-1].logprob
+    assert row("classify", labels=[" sat", " ran"])["total_probability"] == labels.total_probability
+    for recipe in ({}, {"column": "text"}, {"template": "{text}"}):
+        assert row("score", **recipe)["cumulative_logprob"] == fixed.perplexity("The cat")[0].logprob
 
 
 def test_compare_shows_what_an_adapter_changed(tiny, folder):

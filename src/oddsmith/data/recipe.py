@@ -17,7 +17,7 @@ _TEXT_COLUMNS: dict[Task, list[str]] = {
     "surprisal": ["text", "prompt", "regions"],
 }
 _OTHER_COLUMNS = ["context", "labels", "sampling_params", "tokenization_kwargs"]
-_SETTINGS = ["sampling_params", "task_kwargs"]
+_SETTINGS = ["sampling_params", "task_kwargs", "model"]
 
 
 @dataclass

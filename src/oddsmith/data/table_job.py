@@ -46,8 +46,6 @@ from oddsmith.data.word_rows import WORD_COLUMNS, by_word, check_repeated_size
 from oddsmith.data.worker import InputRow, Worker
 from oddsmith.errors import InvalidRequestError
 
-__all__ = ["Recipe", "TableJob"]
-
 _ROW_GROUP_BYTES = 16 << 20
 _Requests = Iterator[InputRow[None]]
 
