@@ -12,6 +12,7 @@ from oddsmith.lora.request import LoRARequest
 __all__ = [
     "BeamSearchOutput",
     "BeamSearchSequence",
+    "ClassificationOutput",
     "CompletionOutput",
     "EngineStats",
     "FlatLogprobs",
@@ -22,6 +23,7 @@ __all__ = [
     "PerplexityOutput",
     "RequestMetrics",
     "RequestOutput",
+    "Surprisal",
 ]
 
 
@@ -97,6 +99,8 @@ class RequestOutput(_Shown):
     lora_request: LoRARequest | None = None
     weight_version: int | None = None
     """How many updates the weights that gave it had had. None if it was aborted before it reached them."""
+    healed_token_ids: list[int] | None = None
+    """What `token_healing` took off the prompt. Each output's `token_ids` spell it again, and its `text` does not."""
 
 
 @dataclass(repr=False)
@@ -153,6 +157,35 @@ class LoglikelihoodOutput(PerplexityOutput):
         return (
             f"LoglikelihoodOutput(logprob={self.logprob:.6g}, is_greedy={self.is_greedy}, {len(self.token_ids)} tokens)"
         )
+
+
+@dataclass(repr=False)
+class ClassificationOutput(_Shown):
+    """Which label a prompt goes on with."""
+
+    label: str
+    """The likeliest."""
+    probabilities: dict[str, float]
+    """Each label's share among these labels. They sum to 1."""
+    logprobs: dict[str, float]
+    """Of each label in any of its spellings, among all that the model could write."""
+    total_probability: float
+    """What the labels hold together. If it is low, the model meant to write something else."""
+
+
+@dataclass(frozen=True)
+class Surprisal:
+    """How likely a word, a region or a token is, given all that comes before it."""
+
+    text: str
+    start: int
+    end: int
+    """`start` and `end` count characters, and slice the text."""
+    logprob: float
+    surprisal: float
+    """In bits."""
+    entropy: float
+    """In bits, of the distribution that its first token comes from."""
 
 
 def window_scores(result: PerplexityOutput) -> list[Logprobs]:

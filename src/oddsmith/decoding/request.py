@@ -43,6 +43,8 @@ class Request:
     """How the caller named it."""
     claims: tuple[tuple[int, ...], ...] = ()
     """For a request that is being verified, the tokens that each sample is said to have."""
+    healed_ids: tuple[int, ...] = ()
+    """What token healing took off the prompt."""
 
     @cached_property
     def prompt_array(self) -> Indexes:
