@@ -13,7 +13,8 @@ import httpx
 from timing import timed
 
 from oddsmith import EngineArgs, verify
-from oddsmith.data.table_job import Recipe, TableJob
+from oddsmith.data.recipe import Recipe
+from oddsmith.data.table_job import TableJob
 
 QUESTIONS = [
     "Write a story about a lighthouse.",

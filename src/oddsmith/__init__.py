@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from oddsmith.llm_engine import LLMEngine as LLMEngine
     from oddsmith.lora.request import LoRARequest as LoRARequest
     from oddsmith.outputs import *  # noqa: F403
+    from oddsmith.pooling_params import PoolingParams as PoolingParams
     from oddsmith.sampling_params import *  # noqa: F403
     from oddsmith.verification import Verification as Verification
     from oddsmith.verification import verify as verify
@@ -31,8 +32,10 @@ _NAMES = {
     "errors": "EngineDeadError EnginePausedError GenerationError InvalidRequestError ModelLoadError OddsmithError",
     "llm": "LLM",
     "lora.request": "LoRARequest",
-    "outputs": "BeamSearchOutput BeamSearchSequence ClassificationOutput CompletionOutput EngineStats FlatLogprobs "
-    "LoglikelihoodOutput Logprob LogprobArrays Logprobs PerplexityOutput RequestMetrics RequestOutput Surprisal",
+    "outputs": "BeamSearchOutput BeamSearchSequence ClassificationOutput CompletionOutput EmbeddingOutput "
+    "EmbeddingRequestOutput EngineStats FlatLogprobs LoglikelihoodOutput Logprob LogprobArrays Logprobs "
+    "PerplexityOutput RequestMetrics RequestOutput SamplingMask Surprisal",
+    "pooling_params": "PoolingParams",
     "sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind SamplingParams "
     "StructuredOutputsParams",
     "verification": "Verification verify",

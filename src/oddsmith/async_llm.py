@@ -9,11 +9,13 @@ from typing import Any, Self
 from oddsmith.base import checks as check
 from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
-from oddsmith.frontend.frontend import Ask
+from oddsmith.frontend.embedding import as_embedding, embedding_asks
+from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.prompts import Prompt
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.lora.request import LoRARequest
-from oddsmith.outputs import EngineStats, RequestOutput
+from oddsmith.outputs import EmbeddingRequestOutput, EngineStats, RequestOutput
+from oddsmith.pooling_params import PoolingParams
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
 
@@ -65,8 +67,31 @@ class AsyncLLM:
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Closing or cancelling the generator aborts the request."""
+        asks = [Ask(prompt, sampling_params, priority, lora_request)]
+        async with aclosing(self._run(asks, request_id, tokenization_kwargs)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def embed(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | str | None = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+        priority: int = 0,
+    ) -> EmbeddingRequestOutput:
+        """As `LLM.embed`, for one prompt."""
+        asks = under_adapter(embedding_asks(self._engine.config, [prompt], pooling_params, priority), lora_request)
+        (output,) = [output async for output in self._run(asks, request_id, tokenization_kwargs)]
+        return as_embedding(output)
+
+    async def _run(
+        self, asks: list[Ask], request_id: str | None, tokenization_kwargs: Mapping[str, object] | None
+    ) -> AsyncGenerator[RequestOutput, None]:
         name = uuid.uuid4().hex if request_id is None else check.text("request_id", request_id)
-        ticket, asks = object(), [Ask(prompt, sampling_params, priority, lora_request)]
+        ticket = object()
         self._admitting[ticket] = name
         try:
             requests = await asyncio.to_thread(self._engine.admit, asks, tokenization_kwargs)

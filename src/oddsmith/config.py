@@ -16,6 +16,7 @@ from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import BOOLEAN, COUNT, NAME_OR_PATH, OBJECT, SIZE, Kind, integer, number, one_of, option
 from oddsmith.base.secret import Secret, as_secret
 from oddsmith.errors import UnknownOptionError
+from oddsmith.pooling_params import as_pooler_config
 from oddsmith.sampling_params import LOGPROBS_MODES
 
 NameOrPath = str | os.PathLike[str]
@@ -138,6 +139,10 @@ class EngineArgs(options.Options):
     logprobs_mode: str = option("raw_logprobs", one_of(*LOGPROBS_MODES), f"One of {', '.join(LOGPROBS_MODES)}.")
     logits_processors: Sequence[type | str] | None = option(
         None, Kind(list[str], check.items), "Logits-processor plugins, each as module:Class."
+    )
+    return_sampling_mask: bool = option(False, BOOLEAN, "Report the ids that each token was drawn from.")
+    pooler_config: JsonObject | None = option(
+        None, Kind(JsonObject, as_pooler_config), "Defaults for embeddings: pooling_type, use_activation, dimensions."
     )
     max_logprobs: int = option(20, integer(-1), "The most alternatives that a request may ask for; -1 for no limit.")
     max_beam_width: int = option(256, COUNT, "The widest beam search.")

@@ -18,6 +18,7 @@ from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatOptions, awaiting_reply, chat_prompt
+from oddsmith.frontend.embedding import as_embedding, embedding_asks
 from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.frontend.prompts import Prompt
@@ -27,12 +28,14 @@ from oddsmith.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     ClassificationOutput,
+    EmbeddingRequestOutput,
     LoglikelihoodOutput,
     PerplexityOutput,
     RequestOutput,
     Results,
     Surprisal,
 )
+from oddsmith.pooling_params import PoolingParams
 from oddsmith.sampling_params import BeamSearchParams, SamplingParams, as_sampling_params
 from oddsmith.text.chat import read_template
 from oddsmith.text.tokenizer import Tokenizer
@@ -226,6 +229,26 @@ class LLM:
         scored = [self._surprisal.text(text, settings) for text in _as_prompts(texts)]
         outputs = self._score([units.asks() for units in scored], use_tqdm, lora_request)
         return [units.read(outputs) for units in scored]
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: Progress = True,
+        lora_request: Adapters = None,
+        tokenization_kwargs: Mapping[str, object] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Pools each prompt's final hidden states. By default it takes the last token's, scaled to length 1."""
+        listed, config = _as_prompts(prompts), self._engine.config
+        if isinstance(pooling_params, PoolingParams | None):
+            asks = embedding_asks(config, listed, pooling_params)
+        else:
+            own = zip(listed, _one_each("pooling_params", pooling_params, len(listed)), strict=True)
+            asks = [ask for prompt, params in own for ask in embedding_asks(config, [prompt], params)]
+        adapters = zip(asks, _adapter_each(lora_request, len(asks)), strict=True)
+        asks = [ask._replace(lora_request=adapter) for ask, adapter in adapters]
+        return Results(map(as_embedding, self._run(asks, use_tqdm, tokenization_kwargs)))
 
     def classify(
         self,

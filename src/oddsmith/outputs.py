@@ -2,9 +2,13 @@
 
 import reprlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
+import numpy as np
+
 from oddsmith.base import portable_math
+from oddsmith.base.arrays import Floats, Ints
 from oddsmith.base.drawable import Drawable
 from oddsmith.logprobs import FlatLogprobs, Logprob, LogprobArrays, Logprobs
 from oddsmith.lora.request import LoRARequest
@@ -14,6 +18,8 @@ __all__ = [
     "BeamSearchSequence",
     "ClassificationOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineStats",
     "FlatLogprobs",
     "LoglikelihoodOutput",
@@ -23,6 +29,7 @@ __all__ = [
     "PerplexityOutput",
     "RequestMetrics",
     "RequestOutput",
+    "SamplingMask",
     "Surprisal",
 ]
 
@@ -50,6 +57,47 @@ def perplexity_of(logprob: float, tokens: int) -> float:
     return portable_math.exp(-logprob / max(1, tokens))
 
 
+class SamplingMask:
+    """For each generated token, the ids that it was drawn from, in rising order."""
+
+    def __init__(self, arrays: list[Ints]) -> None:
+        self.arrays = arrays
+
+    @cached_property
+    def token_ids(self) -> list[list[int]]:
+        """As vLLM has them. Lists take ten times the memory of `arrays`."""
+        return [ids.tolist() for ids in self.arrays]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SamplingMask) or len(self.arrays) != len(other.arrays):
+            return False
+        return all(map(np.array_equal, self.arrays, other.arrays))
+
+    def __repr__(self) -> str:
+        return f"<{len(self.arrays)} masks, of up to {max(map(len, self.arrays), default=0)} ids>"
+
+
+@dataclass(repr=False, eq=False)
+class EmbeddingOutput(_Shown):
+    embedding: list[float]
+    hidden_states: Floats | None = None
+    """[tokens, hidden size], if they were asked for: what the output layer reads, neither cut nor scaled."""
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(repr=False)
+class EmbeddingRequestOutput(_Shown):
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    weight_version: int | None
+    finished: bool = True
+
+
 @dataclass(repr=False)
 class CompletionOutput(_Shown):
     """One sample or beam."""
@@ -66,6 +114,8 @@ class CompletionOutput(_Shown):
     score: float | None = None
     """What a finished beam was ranked by."""
     lora_request: LoRARequest | None = None
+    sampling_mask: SamplingMask | None = None
+    """With the engine's `return_sampling_mask`. A beam has none."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -101,6 +151,8 @@ class RequestOutput(_Shown):
     """How many updates the weights that gave it had had. None if it was aborted before it reached them."""
     healed_token_ids: list[int] | None = None
     """What `token_healing` took off the prompt. Each output's `token_ids` spell it again, and its `text` does not."""
+    pooled: EmbeddingOutput | None = None
+    """Only in a request for an embedding, which `embed` hands on as an `EmbeddingRequestOutput`."""
 
 
 @dataclass(repr=False)

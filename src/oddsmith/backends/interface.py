@@ -180,7 +180,7 @@ class Network(Protocol):
 
 
 class Executor(Protocol):
-    """A network and its cache. Hidden states and logits stay inside the backend."""
+    """A network and its cache. Logits stay inside the backend."""
 
     logits_bytes: int
     """How much of the logits to ask for at a time."""
@@ -193,6 +193,9 @@ class Executor(Protocol):
 
     def logits(self, slots: Sequence[int]) -> Sequence[Logits]:
         """Of the token after each slot."""
+
+    def hidden_states(self, slots: Sequence[int]) -> Floats:
+        """A copy, on the host, of the final hidden state in each slot."""
 
 
 class Backend(Protocol):

@@ -95,6 +95,9 @@ class Sampler(Protocol):
     def ranks(self, rows: Sequence[Logits], logits: Floats) -> Ints:
         """For each of `logits[i]`, how many logits of row i are at least as large."""
 
+    def survivors(self, row: Logits) -> Ints:
+        """The ids whose logits are above -inf, in rising order."""
+
     def to_host(self, rows: Sequence[Logits]) -> Floats:
         """A copy of whole rows, for a request that wants the whole vocabulary or brings a logits processor."""
 

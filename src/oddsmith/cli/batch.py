@@ -22,6 +22,7 @@ def batch(
     target: Annotated[Path, typer.Argument(metavar="OUT", help=".parquet, .jsonl, .csv or .tsv")],
     score: Annotated[bool, typer.Option("--score", help="Score each row's completion, or its text.")] = False,
     classify: Annotated[bool, typer.Option("--classify", help="Weigh each row's labels against each other.")] = False,
+    embed: Annotated[bool, typer.Option("--embed", help="Give each row's embedding.")] = False,
     label: Annotated[list[str] | None, typer.Option(help="Classify, with this as a label. Repeatable.")] = None,
     labels: Annotated[
         str | None, typer.Option(help='Classify, with spellings for each label: {"yes": [" yes", " Yes"], ...}.')
@@ -45,9 +46,10 @@ def batch(
     sampling: JsonObject,
     engine: JsonObject,
 ) -> None:
-    """Continue, score or classify each row of a file, or score its words. The same command resumes a stopped job."""
+    """Continue, score, classify or embed a file's rows, or score their words. Run it again to resume a stopped job."""
     from oddsmith.analysis.classification import read_labels
     from oddsmith.analysis.surprisal import SurprisalOptions
+    from oddsmith.data.config import Task
     from oddsmith.data.generation_config import generation_defaults
     from oddsmith.data.recipe import Recipe
     from oddsmith.data.table_job import TableJob
@@ -57,6 +59,8 @@ def batch(
     options.refuse_conflicts(
         (score and (classify or chat), "--score cannot go with --classify, --label, --labels or --chat."),
         (surprisal and (score or classify or chat), "--surprisal cannot go with --score, --chat or classifying."),
+        (embed and (score or classify or surprisal), "--embed cannot go with --score, --surprisal or classifying."),
+        (engine.get("return_sampling_mask"), "--return-sampling-mask cannot go with batch: it has no column for it."),
         (label and labels is not None, "Give --label or --labels, not both."),
         (template is not None and column and not score, "--column can go with --template only in --score."),
         (system is not None and not chat, "--system needs --chat."),
@@ -77,11 +81,9 @@ def batch(
         task_kwargs["turns"] = options.parse_turns(turns)
     fields = options.sampling_fields(sampling)
     args = EngineArgs(model, seed=fields.pop("seed", None), **engine)
-    recipe = Recipe(
-        "score" if score else "generate", fields, column, chat, system, label, template, task_kwargs or None
-    )
-    if classify or surprisal:
-        recipe.task = "classify" if classify else "surprisal"
+    flags: dict[Task, bool] = {"score": score, "classify": classify, "surprisal": surprisal, "embed": embed}
+    task = next((task for task, is_set in flags.items() if is_set), "generate")
+    recipe = Recipe(task, fields, column, chat, system, label, template, task_kwargs or None)
     if labels is not None:
         recipe.labels = options.parse_json("labels", labels)
     if label or labels is not None:

@@ -10,7 +10,7 @@ from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.logprobs import Logprobs, position_as_json
-from oddsmith.outputs import RequestOutput
+from oddsmith.outputs import CompletionOutput, RequestOutput
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -66,9 +66,12 @@ def _as_json(output: RequestOutput) -> JsonObject:
             found[f"{prefix}entropy"] = [None if math.isnan(value) else value for value in entropy.tolist()]
         return found
 
+    def mask(completion: CompletionOutput) -> JsonObject:
+        return {"sampling_mask": completion.sampling_mask.token_ids} if completion.sampling_mask else {}
+
     completion_fields = ("index", "text", "token_ids", "finish_reason", "stop_reason", "cumulative_logprob", "score")
     return {
         **fields(output, "prompt", "prompt_token_ids", "num_cached_tokens", "seed", "error", "healed_token_ids"),
         **probabilities(output.prompt_logprobs, "prompt_"),
-        "outputs": [{**fields(c, *completion_fields), **probabilities(c.logprobs)} for c in output.outputs],
+        "outputs": [{**fields(c, *completion_fields), **probabilities(c.logprobs), **mask(c)} for c in output.outputs],
     }

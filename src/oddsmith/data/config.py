@@ -11,7 +11,7 @@ from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import changed
 from oddsmith.config import EngineArgs, check_option_names
 
-Task = Literal["generate", "score", "classify", "surprisal"]
+Task = Literal["generate", "score", "classify", "surprisal", "embed"]
 _log = logging.getLogger("oddsmith")
 
 
@@ -125,6 +125,8 @@ class EngineProcessorConfig(_Config):
         check_option_names("engine_kwargs", self.engine_kwargs)
         # Checked here, where the user sees it, and not first in an actor.
         args = EngineArgs(self.model_source, **self.engine_kwargs)
+        if args.return_sampling_mask:
+            check.refuse("return_sampling_mask", True, "left out in a job, which has no column for it")
         if self.accelerator_type and (args.device == "cpu" or needs_native(args)):
             allowed = 'None where device="cpu", backend="native" or 8-bit arithmetic keeps the model on the CPU'
             check.refuse("accelerator_type", self.accelerator_type, allowed)

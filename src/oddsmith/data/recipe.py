@@ -15,8 +15,9 @@ _TEXT_COLUMNS: dict[Task, list[str]] = {
     "score": ["text", "prompt", "messages", *CONTINUATIONS, *ID_COLUMNS],
     "classify": ["context", "prompt", "text", "messages", *ID_COLUMNS],
     "surprisal": ["text", "prompt", "regions"],
+    "embed": ["prompt", "text", "messages", *ID_COLUMNS],
 }
-_OTHER_COLUMNS = ["context", "labels", "sampling_params", "tokenization_kwargs"]
+_OTHER_COLUMNS = ["context", "labels", "sampling_params", "pooling_params", "tokenization_kwargs"]
 _SETTINGS = ["sampling_params", "task_kwargs", "model"]
 
 

@@ -12,9 +12,11 @@ from oddsmith.base import checks as check
 from oddsmith.base.options import declared
 from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError, first_line
+from oddsmith.pooling_params import PoolingParams
 from oddsmith.sampling_params import SamplingParams, chosen_fields
 
 _FIELDS = declared(SamplingParams)
+_POOLING_FIELDS = [name for name in declared(PoolingParams) if name != "return_hidden_states"]
 _INTEGERS = {name for name, option in _FIELDS.items() if option.kind.plain_type is int}
 
 
@@ -50,13 +52,24 @@ def sampling_fields(row: Row) -> Row:
     for name, value in fields.items():
         if name not in _FIELDS:
             check.refuse("sampling_params", name, "fields of SamplingParams")
-        # A column of integers turns to floats beside a null or a float. From 2**53, it may have changed.
-        if name in _INTEGERS and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-            fields[name] = int(value)
+        if name in _INTEGERS:
+            fields[name] = _whole(value)
     if isinstance(fields.get("logit_bias"), list):  # An Arrow map.
         with suppress(TypeError, ValueError):
             fields["logit_bias"] = dict(fields["logit_bias"])
     return fields
+
+
+def pooling_params(row: Row) -> PoolingParams:
+    fields = check.mapping("pooling_params", nested_cell(row, "pooling_params") or {})
+    for name in fields:
+        check.one_of("pooling_params", name, _POOLING_FIELDS)
+    return PoolingParams(**{name: _whole(value) for name, value in fields.items()})
+
+
+def _whole(value: object) -> Any:
+    """A column of integers turns to floats beside a null or a float. From 2**53, it may have changed."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def as_text(params: SamplingParams) -> str:

@@ -73,6 +73,7 @@ _TASK_COLUMNS: dict[Task, dict[str, DataType]] = {
         "total_probability": pa.float64(),
     },
     "surprisal": {"units": pa.list_(pa.struct(UNIT))},
+    "embed": {"prompt": pa.string(), "embeddings": pa.list_(pa.float32())},
 }
 LATER_COLUMNS = {"completion_scores", "total_probability"}
 """Version 0.1.0 did not write these."""

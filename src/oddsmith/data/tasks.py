@@ -11,13 +11,14 @@ from oddsmith.base import checks as check
 from oddsmith.base.options import declared
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.positions import as_positions
-from oddsmith.data.row_params import nested_cell, sampling_fields
+from oddsmith.data.row_params import nested_cell, pooling_params, sampling_fields
 from oddsmith.data.schema import Row
 from oddsmith.data.scored_columns import IDS, scored_columns
 from oddsmith.data.token_rows import chosen_tokens, has_ids, unpadded_ids
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatOptions, ChatPrompt, awaiting_reply, chat_prompt
+from oddsmith.frontend.embedding import as_embedding, embedding_asks
 from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
 from oddsmith.outputs import CompletionOutput, LoglikelihoodOutput, RequestOutput, window_scores
@@ -28,6 +29,12 @@ from oddsmith.text.tokenizer import Tokenizer
 _SCORING_FIELDS = {"logprobs", "prompt_logprobs", "entropy", "detokenize", "prompt_logprob_temperature"}
 _TASK_KWARGS: dict[Task, Collection[str]] = {"score": ["turns"], "surprisal": declared(SurprisalOptions)}
 
+_WITHOUT_SAMPLING: dict[Task, str] = {
+    "classify": "when rows are classified",
+    "surprisal": "of a surprisal job",
+    "embed": "when rows are embedded",
+}
+
 
 class RowTask(NamedTuple):
     asks: list[Ask]
@@ -37,6 +44,10 @@ class RowTask(NamedTuple):
 
 def _missing(columns: str) -> InvalidRequestError:
     return InvalidRequestError(f"The row needs {columns}.", "prompt")
+
+
+def _tokenization(row: Row) -> Row:
+    return check.mapping("tokenization_kwargs", nested_cell(row, "tokenization_kwargs") or {})
 
 
 def _text_cell(row: Row, name: str) -> str | list[int]:
@@ -63,10 +74,8 @@ def _task_kwargs(task: Task, row: Row) -> Row:
 
 def check_fields(task: Task, fields: Row, max_logprobs: int) -> None:
     """What can be said of a row's sampling fields without the model."""
-    if task == "classify" and fields:
-        check.refuse("sampling_params", fields, "left out when rows are classified")
-    if task == "surprisal" and fields:
-        check.refuse("sampling_params", fields, "left out of a surprisal job")
+    if task in _WITHOUT_SAMPLING and fields:
+        check.refuse("sampling_params", fields, f"left out {_WITHOUT_SAMPLING[task]}")
     if task == "score":
         if others := fields.keys() - _SCORING_FIELDS - {"temperature"}:
             allowed = "logprobs, prompt_logprobs, entropy, detokenize or temperature when rows are scored"
@@ -109,6 +118,8 @@ class TaskMaker:
                 return self._classify(row)
             case "surprisal":
                 return self._surprisal(row, SurprisalOptions(**kwargs))
+            case "embed":
+                return self._embed(row)
 
     def _messages(self, row: Row) -> list[Row] | None:
         messages = nested_cell(row, "messages") if self._config.chat_template_stage.enabled else None
@@ -125,19 +136,30 @@ class TaskMaker:
     def _positions(self, logprobs: Logprobs | None) -> list[Row | None] | None:
         return as_positions(logprobs, self._impossible)
 
+    def _prompt(self, row: Row) -> ChatPrompt | Row:
+        if (messages := self._messages(row)) is not None:
+            return self._awaiting_reply(messages)
+        prompt = {"prompt": row.get("prompt"), "prompt_token_ids": nested_cell(row, "tokenized_prompt")}
+        if any(value is not None for value in prompt.values()):
+            return prompt
+        if not has_ids(row):
+            raise _missing("messages, prompt, tokenized_prompt or input_ids")
+        return {"prompt_token_ids": unpadded_ids(row)}
+
+    def _embed(self, row: Row) -> RowTask:
+        def columns(outputs: list[RequestOutput]) -> Row:
+            (output,) = outputs
+            embedding = as_embedding(output).outputs.embedding
+            return {"prompt": output.prompt, "prompt_token_ids": output.prompt_token_ids, "embeddings": embedding}
+
+        return RowTask(
+            embedding_asks(self._engine, [self._prompt(row)], pooling_params(row)), columns, _tokenization(row)
+        )
+
     def _generate(self, row: Row, fields: Row, seed: int) -> RowTask:
         params = SamplingParams(**fields)
         params.seed = seed if params.seed is None else params.seed
-        tokenization = check.mapping("tokenization_kwargs", nested_cell(row, "tokenization_kwargs") or {})
-        prompt: ChatPrompt | Row
-        if (messages := self._messages(row)) is not None:
-            prompt = self._awaiting_reply(messages)
-        else:
-            prompt = {"prompt": row.get("prompt"), "prompt_token_ids": nested_cell(row, "tokenized_prompt")}
-            if all(value is None for value in prompt.values()):
-                if not has_ids(row):
-                    raise _missing("messages, prompt, tokenized_prompt or input_ids")
-                prompt = {"prompt_token_ids": unpadded_ids(row)}
+        tokenization, prompt = _tokenization(row), self._prompt(row)
 
         def completion(one: CompletionOutput) -> Row:
             fields = {name: getattr(one, name) for name in ("text", "token_ids", "finish_reason", "cumulative_logprob")}

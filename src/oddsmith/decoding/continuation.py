@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from oddsmith.backends.sampler import Edits
-from oddsmith.base.arrays import Floats
+from oddsmith.base.arrays import Floats, Ints
 from oddsmith.decoding.grammar import Matcher
 from oddsmith.decoding.request import Request
 from oddsmith.decoding.spellings import Spellings
@@ -51,6 +51,8 @@ class Continuation:
         """The prompt's, then those generated. The scheduler reads them here, and keeps no copy."""
         self.logprobs: list[LogprobArrays] = []
         """One row for each generated token, if the request has a report."""
+        self.masks: list[Ints] = []
+        """The ids that each was drawn from, if they are wanted. Beams draw nothing, so a fork has none."""
         self.cumulative_logprob = 0.0
         self.held = b"".join(map(controls.token_bytes, request.healed_ids))
         """The end of a healed prompt, which the next tokens must spell and which is no part of the text."""

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from oddsmith.base.arrays import Indexes
+from oddsmith.decoding.pooling import Pooling
 from oddsmith.decoding.report import Report
 from oddsmith.lora.request import LoRARequest
 from oddsmith.models.adapter import Adapter
@@ -45,6 +46,14 @@ class Request:
     """For a request that is being verified, the tokens that each sample is said to have."""
     healed_ids: tuple[int, ...] = ()
     """What token healing took off the prompt."""
+    mask_width: int = 0
+    """If the ids that each token was drawn from are wanted, the most that there can be."""
+    pooling: Pooling | None = None
+
+    @property
+    def keeps_filters(self) -> bool:
+        """Whether a row of logits is read again as it was drawn from."""
+        return bool(self.mask_width or (self.report and self.report.processed))
 
     @cached_property
     def prompt_array(self) -> Indexes:
@@ -62,7 +71,8 @@ class Request:
     @property
     def result_bytes(self) -> int:
         """About the most that the result could take."""
-        per_token = _BYTES_PER_TOKEN + (self.report.bytes_per_position if self.report else 0)
+        per_token = _BYTES_PER_TOKEN + (self.report.bytes_per_position if self.report else 0) + 4 * self.mask_width
         per_sequence = _BYTES_PER_SEQUENCE + len(self.prompt_ids) * _BYTES_PER_TOKEN + self.max_tokens * per_token
         scores = len(self.prompt_ids) * self.prompt_report.bytes_per_position if self.prompt_report else 0
-        return self.width * per_sequence + scores
+        pooled = self.pooling.result_bytes(len(self.prompt_ids)) if self.pooling else 0
+        return self.width * per_sequence + scores + pooled

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from oddsmith.backends.sampler import Draw, Logits, Sampler
+from oddsmith.base.arrays import Ints
 from oddsmith.decoding.continuation import Continuation, Controls
 from oddsmith.decoding.report import NOT_FINITE
 from oddsmith.decoding.request import Request
@@ -23,14 +24,21 @@ def uniform(seed: int, position: int) -> float:
 def _draw(sample: Continuation) -> Draw:
     request, params = sample.request, sample.request.params
     number = uniform(request.seed + sample.index, len(sample.token_ids))
-    rewrite = request.report is not None and request.report.processed
-    return Draw(params.temperature, params.min_p, params.top_k, params.top_p, number, rewrite)
+    return Draw(params.temperature, params.min_p, params.top_k, params.top_p, number, request.keeps_filters)
 
 
 def forced_tokens(sample: Continuation, most: int) -> list[int]:
     """The next of `forced_token_ids`."""
     forced = sample.request.params.forced_token_ids
     return forced[sample.num_generated : sample.num_generated + most] if forced else []
+
+
+def _drawn_from(sampler: Sampler, row: NextLogits, drawn: int) -> Ints:
+    if forced := forced_tokens(row.continuation, 1):
+        return np.array(forced, np.int32)
+    if row.continuation.request.params.temperature == 0:
+        return np.array([drawn], np.int32)
+    return sampler.survivors(row.processed)
 
 
 def _why_no_token(sampler: Sampler, logits: Logits) -> str:
@@ -57,6 +65,8 @@ class Sampling(Search):
                 search.fail(_why_no_token(sampler, row.processed))
                 continue
             with search.contained():
+                if search.request.mask_width:
+                    row.continuation.masks.append(_drawn_from(sampler, row, token))
                 search.extend(row, token, choices)
 
     def extend(self, row: NextLogits, drawn: int, choices: Choices) -> None:

@@ -49,8 +49,7 @@ def _apply_rules(sampler: Sampler, due: list[Due]) -> dict[int, Logits]:
     """An edited copy of each row that something will change, by its index."""
     edits: dict[int, Edits] = {}
     for index, (search, continuation, _) in enumerate(due):
-        report, controls = search.request.report, search.controls
-        if controls.rules or controls.processors or (report and report.processed):
+        if search.controls.rules or search.controls.processors or search.request.keeps_filters:
             with search.contained():
                 edits[index] = continuation.edits()
     if not edits:

@@ -8,10 +8,11 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
+from oddsmith.base.arrays import Ints
 from oddsmith.decoding.request import Request
 from oddsmith.engine.deltas import Delta, Piece, Start
 from oddsmith.logprobs import CONTEXT_TOKENS, FlatLogprobs, LogprobArrays, Logprobs, concatenate
-from oddsmith.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from oddsmith.outputs import CompletionOutput, RequestMetrics, RequestOutput, SamplingMask
 from oddsmith.sampling_params import RequestOutputKind
 
 _DIVERGED = "The engine restarted, and the request did not repeat its tokens. Its logits processors must be pure."
@@ -41,6 +42,7 @@ class _Track:
 
     whole: CompletionOutput
     logprobs: list[LogprobArrays] = dataclasses.field(default_factory=list)
+    masks: list[Ints] = dataclasses.field(default_factory=list)
     tokens_read: int = 0
     characters_read: int = 0
 
@@ -58,6 +60,7 @@ class _Track:
             return
         whole.token_ids += piece.token_ids[len(whole.token_ids) - piece.token_start :]
         whole.text += piece.text[len(whole.text) - piece.text_start :]
+        self.masks += piece.masks[len(self.masks) - piece.token_start :]
         if piece.logprobs:
             self.logprobs = _joined(self.logprobs, _last_rows(piece.logprobs, end - sum(map(len, self.logprobs))))
         whole.cumulative_logprob, whole.score = piece.cumulative_logprob, piece.score
@@ -156,6 +159,7 @@ class Accumulator:
             seed=request.seed,
             error=self._error,
             lora_request=request.lora_request,
+            pooled=start.pooled,
             weight_version=self.weight_version,
             healed_token_ids=list(request.healed_ids) if request.params.token_healing else None,
         )
@@ -180,6 +184,8 @@ class Accumulator:
         tokens, characters = (track.tokens_read, track.characters_read) if is_delta else (0, 0)
         track.tokens_read, track.characters_read = len(whole.token_ids), len(whole.text)
         output = dataclasses.replace(whole, text=whole.text[characters:], token_ids=whole.token_ids[tokens:])
+        if self.request.mask_width:
+            output.sampling_mask = SamplingMask(track.masks[tokens:])
         if report := self.request.report:
             rows = _last_rows(track.logprobs, len(output.token_ids)) or [report.unscored([])]
             output.logprobs = self._view(rows, whole.token_ids[max(0, tokens - CONTEXT_TOKENS) : tokens])

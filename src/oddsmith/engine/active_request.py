@@ -9,6 +9,7 @@ from oddsmith.decoding.step import start_search
 from oddsmith.engine.deltas import Delta, Piece, Start
 from oddsmith.engine.sequence import Sequence
 from oddsmith.logprobs import LogprobArrays, concatenate
+from oddsmith.outputs import EmbeddingOutput
 
 
 class _Sent(NamedTuple):
@@ -26,6 +27,7 @@ class ActiveRequest:
         self.num_cached_tokens = 0
         self.first_scheduled_time: float | None = None
         self.first_token_time: float | None = None
+        self.pooled: EmbeddingOutput | None = None
         self.scored = 0
         """How many of the prompt's tokens have their entry."""
         self._prompt_scores: list[LogprobArrays] = []
@@ -55,7 +57,7 @@ class ActiveRequest:
 
     def _start(self) -> Start:
         scores = self._prompt_scores if self.scored == len(self.request.prompt_ids) else None
-        return Start(scores, self.num_cached_tokens, self.first_scheduled_time, self.first_token_time)
+        return Start(scores, self.num_cached_tokens, self.first_scheduled_time, self.first_token_time, self.pooled)
 
     def _piece(self, index: int, settled: Settled, since: _Sent) -> Piece:
         request, source = self.request, settled.continuation
@@ -76,6 +78,7 @@ class ActiveRequest:
             finish_reason=finish_reason,
             stop_reason=stop_reason,
             score=settled.score,
+            masks=source.masks[since.tokens : settled.tokens],
         )
 
     def _ending(self, settled: Settled) -> tuple[str | None, int | str | None]:

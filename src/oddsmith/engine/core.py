@@ -119,7 +119,7 @@ class EngineCore:
         for work in computed:
             active, last = self._active(work.sequence.source), work.sequence.computed - 1
             if active.request.max_tokens == 0:
-                active.search.finished = True
+                self._end_with_prompt(active, work.sequence)
             if not active.search.finished:
                 active.first_token_time = active.first_token_time or time.time()
                 positions += [(work, drafted) for drafted in range(len(work.draft) + 1)]
@@ -158,6 +158,14 @@ class EngineCore:
         claimed = sequences[sample]
         self._scheduler.remove(claimed)
         sequences[sample] = self._scheduler.add(sample, claimed.rank, claimed.root, claimed.cacheable)
+
+    def _end_with_prompt(self, active: ActiveRequest, sequence: Sequence[Continuation]) -> None:
+        active.search.finished = True
+        if pooling := active.request.pooling:
+            with active.search.contained():
+                active.pooled = pooling.pool(
+                    self._runner.hidden_states, slots_of(sequence.blocks, 0, sequence.computed)
+                )
 
     def _choose(self, rows: list[tuple[Work[Continuation], Logits]], drafted: int) -> None:
         """The rows are the logits after so many tokens of each draft."""

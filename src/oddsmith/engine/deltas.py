@@ -1,8 +1,11 @@
 """What a step of the core gives: for each request, what is new."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from oddsmith.base.arrays import Ints
 from oddsmith.logprobs import LogprobArrays
+from oddsmith.outputs import EmbeddingOutput
 
 
 class Piece(NamedTuple):
@@ -18,6 +21,7 @@ class Piece(NamedTuple):
     finish_reason: str | None
     stop_reason: int | str | None
     score: float | None
+    masks: Sequence[Ints] = ()
 
 
 class Start(NamedTuple):
@@ -27,6 +31,7 @@ class Start(NamedTuple):
     num_cached_tokens: int
     first_scheduled_time: float | None
     first_token_time: float | None
+    pooled: EmbeddingOutput | None = None
 
 
 class Delta(NamedTuple):

@@ -29,7 +29,14 @@ _RESOLVED = {
     *("backend", "device", "dtype", "quantization", "activation_dtype", "kv_cache_dtype"),
 }
 # These decide which requests there are, and not what one gives. Each result reports its own seed.
-_BEFORE_A_REQUEST = {"seed", "max_logprobs", "max_beam_width", "max_result_bytes", "max_grammar_bytes"}
+_BEFORE_A_REQUEST = {
+    "seed",
+    "return_sampling_mask",
+    "max_logprobs",
+    "max_beam_width",
+    "max_result_bytes",
+    "max_grammar_bytes",
+}
 
 
 class Fingerprint:

@@ -7,6 +7,7 @@ from oddsmith.backends.interface import Batch, Executor, Span
 from oddsmith.backends.paging import BLOCK_SIZE
 from oddsmith.backends.sampler import Logits, Sampler
 from oddsmith.base.arithmetic import ceil_div
+from oddsmith.base.arrays import Floats
 from oddsmith.decoding.continuation import Continuation
 from oddsmith.engine.adapters import AdapterSelector
 from oddsmith.engine.blocks import Block
@@ -63,6 +64,9 @@ class Runner:
             self._select(adapters)
             self._executor.forward(batch)
             self.scores.forget(batch.slots)
+
+    def hidden_states(self, slots: Sequence[int]) -> Floats:
+        return self._executor.hidden_states(slots)
 
     def logits(self, slots: Sequence[int], adapters: Sequence[Adapter | None]) -> Iterator[Sequence[Logits]]:
         """The logits that follow these slots, in slices of near-equal size, each made when it is asked for."""

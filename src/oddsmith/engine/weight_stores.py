@@ -1,10 +1,12 @@
 """Where an engine keeps its copy of updated tensors. The caller's may change or vanish once the update returns."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from oddsmith.backends.weights import FloatWeight
 from oddsmith.base.arithmetic import round_up
@@ -17,6 +19,7 @@ from oddsmith.errors import ModelLoadError
 # Tensors lie end to end in regions of this size, which get huge pages, and go when their last tensor does.
 _REGION_BYTES = 128 << 20
 _ALIGNMENT = 64
+_BYTES_WORTH_A_THREAD = 512 << 10
 _DTYPES = {format: dtype for dtype, format in FLOAT_FORMATS.items()}
 
 
@@ -35,8 +38,9 @@ def require_memory(size: int) -> None:
 class MemoryStore:
     """For one update."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
         self._free = np.empty(0, np.uint8)
+        self._threads, self._helpers = threads, ThreadPoolExecutor(threads, "oddsmith-copy")
 
     def keep(self, name: str, weight: FloatWeight) -> FloatWeight:
         size = weight.data.nbytes
@@ -45,8 +49,19 @@ class MemoryStore:
             self._free = reserve(max(size, _REGION_BYTES))
         copy = self._free[:size].view(weight.data.dtype).reshape(weight.shape)
         self._free = self._free[round_up(size, _ALIGNMENT) :]
-        np.copyto(copy, weight.data)
+        self._copy(copy, weight.data)
         return FloatWeight(weight.format, copy)
+
+    def _copy(self, target: npt.NDArray[np.generic], source: npt.NDArray[np.generic]) -> None:
+        shares = min(self._threads, source.nbytes // _BYTES_WORTH_A_THREAD)
+        if shares < 2:
+            np.copyto(target, source)
+            return
+        own, *others = zip(np.array_split(target, shares), np.array_split(source, shares), strict=True)
+        copying = [self._helpers.submit(np.copyto, *share) for share in others]
+        np.copyto(*own)
+        for share in copying:
+            share.result()
 
 
 class FileStore:

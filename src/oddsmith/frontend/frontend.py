@@ -12,6 +12,7 @@ from oddsmith.base import checks as check
 from oddsmith.base.options import freeze
 from oddsmith.decoding.compiler import ControlCompiler, masks_in
 from oddsmith.decoding.continuation import Continuation, Controls
+from oddsmith.decoding.pooling import Pooling
 from oddsmith.decoding.report import Report, ScoringParams
 from oddsmith.decoding.request import Request
 from oddsmith.engine.resolve import EngineConfig
@@ -32,6 +33,7 @@ class Ask(NamedTuple):
     params: object
     priority: object = 0
     lora_request: object = None
+    pooling: Pooling | None = None
 
 
 def under_adapter(asks: Iterable[Ask], lora_request: object) -> list[Ask]:
@@ -164,14 +166,25 @@ class Frontend:
             prompt_report=settings.prompt_report,
             adapter=chosen.adapter if chosen else None,
             lora_request=chosen.lora_request if chosen else None,
+            mask_width=self._mask_width(params),
+            pooling=ask.pooling,
         )
+
+    def _mask_width(self, params: SamplingParams) -> int:
+        if not self._args.return_sampling_mask or params.use_beam_search:
+            return 0
+        if params.temperature == 0:
+            return 1
+        limits = self._config.vocab_size, params.top_k, len(params.allowed_token_ids or ())
+        return min(limit for limit in limits if limit > 0)
 
     def _check_result_size(self, size: int) -> None:
         if size > self._args.max_result_bytes:
+            masks = " Set top_k, to bound the sampling masks." if self._args.return_sampling_mask else ""
             raise InvalidRequestError(
                 f"The result could take {check.in_bytes(size)} or more, over the limit of "
                 f"{check.in_bytes(self._args.max_result_bytes)}. Ask for fewer prompts, samples, tokens or logprobs "
-                "at a time, or raise the engine's max_result_bytes.",
+                f"at a time, or raise the engine's max_result_bytes.{masks}",
                 "max_result_bytes",
             )
 

@@ -46,7 +46,8 @@ class LocalEngine:
                 "Requests are unfinished, and none may see two versions of the weights. Finish or abort them first."
             )
         self._fingerprint = self.fingerprint
-        new = next_version(self.config, self._fingerprint, self._model.parameters, source, MemoryStore())
+        store = MemoryStore(self.config.backend.num_threads)
+        new = next_version(self.config, self._fingerprint, self._model.parameters, source, store)
         try:
             self._next_fingerprint = new
             with self.driver.between_cores():

@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from oddsmith.base.arrays import Floats, Ints
 from oddsmith.base.json_data import JsonObject, json_safe
 from oddsmith.logprobs import Logprob, Logprobs, position_as_json
 
@@ -20,16 +21,13 @@ def _entropies(logprobs: Logprobs) -> list[float | None]:
     return [] if entropy is None else [None if math.isnan(value) else value for value in entropy.tolist()]
 
 
+def encoded_array(array: Floats | Ints) -> JsonObject:
+    data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": base64.b64encode(data).decode()}
+
+
 def as_base64(logprobs: Logprobs) -> JsonObject:
-    return {
-        name: {
-            "dtype": array.dtype.name,
-            "shape": array.shape,
-            "data": base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode(),
-        }
-        for name, array in vars(logprobs.arrays).items()
-        if array is not None
-    }
+    return {name: encoded_array(array) for name, array in vars(logprobs.arrays).items() if array is not None}
 
 
 def prompt_fields(logprobs: Logprobs) -> JsonObject:

@@ -85,6 +85,8 @@ class Reply(ABC):
             if new.finish_reason:
                 totals = {"cumulative_logprob": new.cumulative_logprob, "score": new.score}
                 choice |= {name: json_safe(value) for name, value in totals.items() if value is not None}
+            if new.sampling_mask is not None:
+                choice["sampling_mask"] = new.sampling_mask.token_ids
             if self._compact and new.logprobs is not None:
                 choice["logprobs_arrays"] = as_base64(new.logprobs)
             yield choice | self._choice(index, prompt, new, is_first)

@@ -62,6 +62,7 @@ class _Choice(_Closed):
     cumulative_logprob: float | None = None
     score: float | None = None
     logprobs_arrays: dict[str, EncodedArray] | None = None
+    sampling_mask: list[list[int]] | None = None
 
 
 class _Envelope(_Closed):

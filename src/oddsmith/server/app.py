@@ -17,6 +17,7 @@ from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
+from oddsmith.protocol.embeddings import EmbeddingList, EmbeddingRequest
 from oddsmith.server.access import AccessMiddleware
 from oddsmith.server.admin import add_admin_routes
 from oddsmith.server.body import LimitedRoute
@@ -61,6 +62,9 @@ class _Routes:
 
     async def surprisal(self, body: requests.SurprisalRequest, request_id: RequestId = None) -> Response:
         return self._deliver(body, self._service.score(body, request_id))
+
+    async def embeddings(self, body: EmbeddingRequest, request_id: RequestId = None) -> Response:
+        return self._deliver(body, self._service.embed(body, request_id))
 
     async def _computed(self, work: Callable[[], object]) -> AsyncGenerator[bytes, None]:
         yield await self._service.off_the_loop(lambda: orjson.dumps(work()))
@@ -157,6 +161,7 @@ def build_app(service: Service) -> FastAPI:
     )
     guarded.post("/v1/loglikelihood", response_model=responses.LoglikelihoodList)(routes.loglikelihood)
     guarded.post("/v1/surprisal", response_model=responses.SurprisalList)(routes.surprisal)
+    guarded.post("/v1/embeddings", response_model=EmbeddingList)(routes.embeddings)
     guarded.post("/tokenize", response_model=responses.Tokenized)(routes.tokenize)
     guarded.post("/detokenize", response_model=responses.Detokenized)(routes.detokenize)
     guarded.get("/tokenizer_info")(routes.tokenizer_info)

@@ -20,6 +20,7 @@ from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol.body_checker import BodyChecker
+from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest, about_input
 from oddsmith.protocol.replies import Reply, envelope, reply_to, usage
 from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, ModelRequest
 from oddsmith.protocol.translate import Translator, in_the_words_of
@@ -110,8 +111,11 @@ class Service:
         entries = sum(_json_logprobs(request, copies) for request in requests)
         if body.logprobs_format == "base64":
             entries //= 15  # That much smaller, value for value.
+        # The ids of a sampling mask are as small.
+        entries += sum(request.params.n * request.max_tokens * request.mask_width for request in requests) // 15
         if entries > (limit := self.settings.max_json_logprobs):
             advice = "" if body.logprobs_format == "base64" else ', or set logprobs_format to "base64"'
+            advice += ", or set top_k to bound the sampling masks" if requests[0].mask_width else ""
             raise InvalidRequestError(
                 f"The response could be the size of {entries} JSON logprobs, over the limit of {limit} "
                 f"(--max-json-logprobs). Lower max_tokens or the number of logprobs{advice}.",
@@ -214,6 +218,20 @@ class Service:
                 return orjson.dumps({**about, "object": "list", "data": data, "usage": usage(tokens, 0, cached)})
 
             yield await asyncio.to_thread(response)
+
+    def _admit_inputs(self, body: EmbeddingRequest) -> list[Request]:
+        with about_input():
+            self._check_fan_out(len(body.prompts), "input")
+            if body.truncate_prompt_tokens is not None:
+                self.limits.check_truncated(body.prompts)
+            return self.admit(body, body.asks(self.engine.config), body.tokenization)
+
+    async def embed(self, body: EmbeddingRequest, request_id: str | None) -> AsyncGenerator[bytes, None]:
+        about = self._envelope(request_id, body.model)
+        requests = await self.off_the_loop(lambda: self._admit_inputs(body))
+        with self._reserving(requests, 0):
+            outputs = await self._final_outputs(requests, about)
+            yield await asyncio.to_thread(lambda: orjson.dumps(EmbeddingReply(body, about).whole(outputs)))
 
 
 def _was_aborted_unstarted(output: RequestOutput) -> bool:

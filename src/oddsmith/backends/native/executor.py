@@ -49,4 +49,8 @@ class NativeExecutor:
         self._hidden[np.divmod(batch.slots, BLOCK_SIZE)] = self._network.hidden_states(self.step(batch))
 
     def logits(self, slots: Sequence[int]) -> list[Floats]:
-        return list(self._network.logits(self._hidden[np.divmod(slots, BLOCK_SIZE)]))
+        return list(self._network.logits(self.hidden_states(slots)))
+
+    def hidden_states(self, slots: Sequence[int]) -> Floats:
+        states: Floats = self._hidden[np.divmod(slots, BLOCK_SIZE)]
+        return states

@@ -45,6 +45,9 @@ class NativeSampler:
         counts = [[np.count_nonzero(row >= logit) for logit in own] for row, own in zip(rows, logits, strict=True)]
         return np.array(counts, np.int32)
 
+    def survivors(self, row: Floats) -> Ints:
+        return np.flatnonzero(row > -np.inf).astype(np.int32)
+
     def to_host(self, rows: Sequence[Floats]) -> Floats:
         return np.stack(rows)
 

@@ -9,6 +9,7 @@ from oddsmith.backends.interface import Batch, Network
 from oddsmith.backends.paging import BLOCK_SIZE
 from oddsmith.backends.torch.cache import TorchCache
 from oddsmith.backends.torch.step import TorchStep, packed
+from oddsmith.base.arrays import Floats
 
 
 class TorchExecutor:
@@ -34,6 +35,12 @@ class TorchExecutor:
         self.cache.hidden[step.slots // BLOCK_SIZE, step.slots % BLOCK_SIZE] = self.network.hidden_states(step)
 
     def logits(self, slots: Sequence[int]) -> Sequence[Tensor]:
-        pages, places = torch.tensor([divmod(slot, BLOCK_SIZE) for slot in slots], device=self.device).T
-        logits: Tensor = self.network.logits(self.cache.hidden[pages, places])
+        logits: Tensor = self.network.logits(self._stored(slots))
         return logits.float().unbind()
+
+    def hidden_states(self, slots: Sequence[int]) -> Floats:
+        return self._stored(slots).float().cpu().numpy()
+
+    def _stored(self, slots: Sequence[int]) -> Tensor:
+        pages, places = torch.tensor([divmod(slot, BLOCK_SIZE) for slot in slots], device=self.device).T
+        return self.cache.hidden[pages, places]

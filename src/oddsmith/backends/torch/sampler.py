@@ -66,6 +66,9 @@ class TorchSampler:
         counts = [(stacked >= column[:, None]).sum(1) for column in _beside(stacked, logits).T]
         return torch.stack(counts, 1).int().cpu().numpy()
 
+    def survivors(self, row: Tensor) -> Ints:
+        return (row > -torch.inf).nonzero()[:, 0].int().cpu().numpy()
+
     def to_host(self, rows: Sequence[Tensor]) -> Floats:
         return torch.stack(list(rows)).cpu().numpy()
 

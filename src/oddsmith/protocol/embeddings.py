@@ -1,0 +1,109 @@
+"""OpenAI's embeddings: the request, the response, and the way from one to the other."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from oddsmith.base.checks import require
+from oddsmith.base.json_data import JsonObject, without_nulls
+from oddsmith.engine.resolve import EngineConfig
+from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.embedding import as_embedding, embedding_asks
+from oddsmith.frontend.frontend import Ask
+from oddsmith.outputs import RequestOutput
+from oddsmith.pooling_params import PoolingParams
+from oddsmith.protocol.logprobs import encoded_array
+from oddsmith.protocol.replies import usage
+from oddsmith.protocol.requests import Many, ModelRequest
+from oddsmith.protocol.responses import EncodedArray, Usage
+
+
+class EmbeddingRequest(ModelRequest):
+    input: str | Many[int] | Many[str] | Many[Many[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+    pooling_type: str | None = Field(None, description="last or mean.")
+    use_activation: bool | None = Field(None, description="Scale the embedding to length 1.")
+    return_hidden_states: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+    user: str | None = Field(None, description="For the client's own records.")
+
+    @property
+    def prompts(self) -> list[JsonObject]:
+        require(self.input, "input", "input is empty. Give it at least one token.")
+        is_one = isinstance(self.input, str) or isinstance(self.input[0], int)
+        return [
+            {"prompt" if isinstance(one, str) else "prompt_token_ids": one, "cache_salt": self.cache_salt}
+            for one in ([self.input] if is_one else self.input)
+        ]
+
+    @property
+    def tokenization(self) -> JsonObject:
+        return without_nulls({"add_special_tokens": self.add_special_tokens, "truncation_side": self.truncation_side})
+
+    def asks(self, config: EngineConfig) -> list[Ask]:
+        params = PoolingParams(
+            pooling_type=self.pooling_type,
+            use_activation=self.use_activation,
+            dimensions=self.dimensions,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            return_hidden_states=bool(self.return_hidden_states),
+        )
+        return embedding_asks(config, self.prompts, params, self.priority or 0)
+
+
+@contextmanager
+def about_input() -> Iterator[None]:
+    """An error names the field that the client sent."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        error.param = "input" if error.param == "prompt" else error.param
+        raise
+
+
+class Embedding(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    index: int
+    object: Literal["embedding"]
+    embedding: list[float] | str
+    hidden_states: EncodedArray | None = None
+
+
+class EmbeddingList(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    system_fingerprint: str
+    data: list[Embedding]
+    usage: Usage
+
+
+class EmbeddingReply:
+    def __init__(self, request: EmbeddingRequest, envelope: JsonObject) -> None:
+        self._as_base64, self._envelope = request.encoding_format == "base64", envelope
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
+        tokens = sum(len(output.prompt_token_ids) for output in outputs)
+        cached = sum(output.num_cached_tokens for output in outputs)
+        data = [self._entry(index, output) for index, output in enumerate(outputs)]
+        head = self._envelope | {"id": f"embd-{self._envelope['id']}", "object": "list"}
+        return head | {"data": data, "usage": usage(tokens, 0, cached)}
+
+    def _entry(self, index: int, output: RequestOutput) -> JsonObject:
+        pooled = as_embedding(output).outputs
+        entry: JsonObject = {"index": index, "object": "embedding", "embedding": pooled.embedding}
+        if self._as_base64:
+            entry["embedding"] = encoded_array(np.array(pooled.embedding, np.float32))["data"]
+        if pooled.hidden_states is not None:
+            entry["hidden_states"] = encoded_array(pooled.hidden_states)
+        return entry
