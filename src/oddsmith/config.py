@@ -14,6 +14,7 @@ from oddsmith.base import checks as check
 from oddsmith.base import options, vllm_options
 from oddsmith.base.json_data import JsonObject
 from oddsmith.base.options import BOOLEAN, COUNT, NAME_OR_PATH, OBJECT, SIZE, Kind, integer, number, one_of, option
+from oddsmith.base.reply_formats import NO_PARSER, parser_names
 from oddsmith.base.secret import Secret, as_secret
 from oddsmith.errors import UnknownOptionError
 from oddsmith.pooling_params import as_pooler_config
@@ -116,6 +117,15 @@ class EngineArgs(options.Options):
     download_dir: NameOrPath | None = option(None, NAME_OR_PATH, "Where downloads go.", changes_results=False)
     hf_overrides: JsonObject | None = option(None, OBJECT, "Replaces keys of config.json.")
     chat_template: NameOrPath | None = option(None, NAME_OR_PATH, "A Jinja template, or a file that holds one.")
+    tool_call_parser: str | None = option(
+        None, one_of(*parser_names("calls")), "The format of tool calls, in place of the model's own."
+    )
+    reasoning_parser: str | None = option(
+        None, one_of(*parser_names("thinking"), NO_PARSER), "The format of thinking, in place of the model's own."
+    )
+    sanitize_control_tokens: bool | None = option(
+        None, BOOLEAN, "Read a control token that is spelled in a message, such as <|im_end|>, as plain text."
+    )
     generation_config: NameOrPath = option(
         "auto", NAME_OR_PATH, "auto for the model's sampling defaults, vllm for neutral ones, or a folder."
     )

@@ -5,7 +5,7 @@ import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from tqdm import tqdm
 
@@ -17,7 +17,7 @@ from oddsmith.base import checks as check
 from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.chat import ChatOptions, awaiting_reply, chat_prompt
+from oddsmith.frontend.chat import ChatOptions, ReplyOptions, awaiting_reply, chat_prompt
 from oddsmith.frontend.embedding import as_embedding, embedding_asks
 from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.local import LocalEngine
@@ -38,6 +38,7 @@ from oddsmith.outputs import (
 from oddsmith.pooling_params import PoolingParams
 from oddsmith.sampling_params import BeamSearchParams, SamplingParams, as_sampling_params
 from oddsmith.text.chat import read_template
+from oddsmith.text.replies.parser import add_messages
 from oddsmith.text.tokenizer import Tokenizer
 
 _MOST_BEAM_LOGPROBS = 20
@@ -117,8 +118,12 @@ class LLM:
         chat_template_kwargs: Mapping[str, object] | None = None,
         tokenization_kwargs: Mapping[str, object] | None = None,
         mm_processor_kwargs: None = None,
+        *,
+        tool_choice: str | Mapping[str, object] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
     ) -> list[RequestOutput]:
-        """Replies to one conversation, or to each of several."""
+        """Replies to one conversation, or to each of several. Each sample has its reply as a `message` too."""
         check.absent(mm_processor_kwargs=mm_processor_kwargs)
         conversations = check.items("messages", messages)
         if not conversations or isinstance(conversations[0], Mapping | str):
@@ -130,8 +135,18 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
         }
-        prompts = [chat_prompt(self.get_tokenizer(), chat, chat_template_kwargs, **options) for chat in conversations]
-        return self._run(self._asks(prompts, sampling_params, priority, lora_request), use_tqdm, tokenization_kwargs)
+        reply: ReplyOptions = {
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "reasoning_effort": reasoning_effort,
+        }
+        tokenizer = self.get_tokenizer()
+        prompts = [chat_prompt(tokenizer, chat, chat_template_kwargs, reply, **options) for chat in conversations]
+        asks = self._asks(prompts, sampling_params, priority, lora_request)
+        outputs = self._run(asks, use_tqdm, tokenization_kwargs)
+        for output, prompt, ask in zip(outputs, prompts, asks, strict=True):
+            add_messages(output, prompt.turn, tokenizer, cast(SamplingParams, ask.params))
+        return outputs
 
     def beam_search(
         self,

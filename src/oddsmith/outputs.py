@@ -1,7 +1,7 @@
 """What comes back. Names and meanings are vLLM's, with a few fields more."""
 
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 from oddsmith.base import portable_math
 from oddsmith.base.arrays import Floats, Ints
 from oddsmith.base.drawable import Drawable
+from oddsmith.base.json_data import JsonObject
 from oddsmith.logprobs import FlatLogprobs, Logprob, LogprobArrays, Logprobs
 from oddsmith.lora.request import LoRARequest
 
@@ -34,6 +35,7 @@ __all__ = [
 ]
 
 
+_UNSHOWN = ("metrics", "message", "token_parts")
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxlist, _brief.maxother, _brief.maxlevel = 120, 6, 500, 2
 
@@ -42,7 +44,7 @@ class _Shown(Drawable):
     """A result with a short `repr`, which draws itself in a notebook."""
 
     def __repr__(self) -> str:
-        values = {name: value for name, value in vars(self).items() if value is not None and name != "metrics"}
+        values = {name: value for name, value in vars(self).items() if value is not None and name not in _UNSHOWN}
         return f"{type(self).__name__}({', '.join(f'{name}={_brief.repr(value)}' for name, value in values.items())})"
 
 
@@ -116,6 +118,10 @@ class CompletionOutput(_Shown):
     lora_request: LoRARequest | None = None
     sampling_mask: SamplingMask | None = None
     """With the engine's `return_sampling_mask`. A beam has none."""
+    message: JsonObject | None = field(default=None, compare=False)
+    """From `LLM.chat`: the reply as OpenAI's message, with its `content`, `reasoning` and `tool_calls`."""
+    token_parts: list[JsonObject] | None = field(default=None, compare=False)
+    """From `LLM.chat`: the `type` of each part of the message, and its `start` and `end` in `token_ids`."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -145,6 +145,7 @@ class SamplingParams(options.Options):
     best_of: int | None = option(None, _SAMPLE_COUNT, "How many samples to draw, or the width of a beam search.")
     max_tokens: int | None = option(_DefaultLength(16), integer(0), "The most tokens to generate.")
     min_tokens: int = option(0, integer(0), "Do not stop before this many tokens.")
+    thinking_token_budget: int | None = option(None, integer(-1), "End the model's thinking after this many tokens.")
 
     temperature: float = option(1.0, number(0), "Divides the logits. 0 always takes the most likely token.")
     top_k: int = option(0, integer(-1), "Draw from the k most likely tokens.")
@@ -230,6 +231,8 @@ class SamplingParams(options.Options):
         options.check_values(self)
         if self.seed == -1:
             self.seed = None
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if 0 < self.temperature < _MIN_TEMPERATURE:
             self.temperature = _MIN_TEMPERATURE
         self.stop = self.stop or []
@@ -351,8 +354,12 @@ def scoring_temperature(value: object) -> float:
     return check.number("temperature", value, _MIN_TEMPERATURE)
 
 
+def constraint_of(params: SamplingParams) -> StructuredOutputsParams | None:
+    return params.structured_outputs or params.guided_decoding
+
+
 def choices_of(params: SamplingParams) -> list[str] | None:
-    constraint = params.structured_outputs or params.guided_decoding
+    constraint = constraint_of(params)
     return constraint.choice if constraint else None
 
 

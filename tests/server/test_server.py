@@ -15,7 +15,6 @@ from serving import HELLO, ROUTES
 
 from oddsmith import SamplingParams, StructuredOutputsParams
 from oddsmith.protocol import responses
-from oddsmith.text.tools import ToolCallParser
 
 COMPLETIONS, CHAT = ROUTES
 OPTIONS = [
@@ -173,28 +172,6 @@ def test_forced_tool_calls_fit_their_schemas(server, choice, ending, seed):
 
 
 CALL = '<tool_call>\n{"name": "wait", "arguments": {"for": "</tool_call>", "s": 1e999}}\n</tool_call>'
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "calls"),
-    [
-        (f"Sure. {CALL}\n{CALL}\n", "Sure. ", 2),
-        (f"{CALL} Done <tool", "Done <tool", 1),
-        (CALL.removesuffix("</tool_call>"), "", 1),
-        (CALL[:30], CALL[:30], 0),
-        (CALL.replace("wait", "other"), CALL.replace("wait", "other"), 0),
-        (f"<tool_call>oops</tool_call>{CALL}", "<tool_call>oops</tool_call>", 1),
-    ],
-)
-def test_hermes_calls_parse_alike_however_the_text_is_cut(text, content, calls):
-    for seed in range(30):
-        cuts = [0, *sorted(random.Random(seed).choices(range(len(text)), k=seed * 3)), len(text)]
-        parser = ToolCallParser(["wait"])
-        results = [parser.feed(text[a:b], last=b == len(text)) for a, b in itertools.pairwise(cuts)]
-        assert "".join(piece for piece, _ in results) == content
-        assert [call for _, found in results for call in found] == [
-            ("wait", '{"for": "</tool_call>", "s": 1e999}')
-        ] * calls
 
 
 def test_auto_tool_choice(server):

@@ -7,6 +7,7 @@ from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
 from oddsmith.base import portable_math
 from oddsmith.errors import InvalidRequestError
+from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.outputs import ClassificationOutput, RequestOutput
 
@@ -50,6 +51,8 @@ class Classification:
     def __init__(self, scorer: Scorer, context: object, labels: object) -> None:
         """`context` is text, token ids or a `ChatPrompt`."""
         spellings = read_labels(labels)
+        if isinstance(context, ChatPrompt):
+            context = context.at_answer()
         self._rivals = scorer.labels(context, list(itertools.chain(*spellings.values())))
         self.context_ids = self._rivals.context_ids
         # A tokenizer that normalises can give two spellings the same tokens, which must count once.

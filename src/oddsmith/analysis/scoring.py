@@ -48,6 +48,8 @@ class Scorer:
             return self._after_ids(check.token_ids("context", context), labels)
         opening, text = self._opening_and_text(context)
         context_ids = opening + self._encode(text)
+        if isinstance(context, ChatPrompt) and len(labels) > 1:
+            opening, text = self._with_short_text(context, context_ids)
         texts = [label for label in labels if isinstance(label, str)]
         if not text or len(texts) < len(labels):
             return self._after_ids(context_ids, labels)
@@ -56,6 +58,12 @@ class Scorer:
             context_ids, *wholes = (behind(self._start, ids) for ids in (context_ids, *wholes))
         overlap = self._overlaps.find(context_ids, wholes)
         return Labels(context_ids, [Window(whole, overlap.shared) for whole in wholes], overlap)
+
+    def _with_short_text(self, chat: ChatPrompt, ids: list[int]) -> tuple[list[int], str]:
+        """No label changes the tokens before the last control token, so a long chat is not tokenized for each."""
+        ending = chat.turn.format.controls.from_last(chat.marked)
+        kept = len(ids) - len(own := self._encode(ending))
+        return (ids[:kept], ending) if ids[kept:] == own else ([], chat.marked)
 
     def _after_ids(self, context: list[int], continuations: Sequence[object]) -> Labels:
         """The context's tokens stay as they are."""
@@ -68,12 +76,12 @@ class Scorer:
         return Labels(context, [Window(context + tail, len(context)) for tail in tails])
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.encode_marked(text)
 
     def _opening_and_text(self, context: str | ChatPrompt) -> tuple[list[int], str]:
         """The special tokens to put before a context, unless a chat template has written them."""
         if isinstance(context, ChatPrompt):
-            return [], context.text
+            return [], context.marked
         is_written = self._tokenizer.bos_token and context.startswith(self._tokenizer.bos_token)
         return [] if is_written else self._opening, context
 

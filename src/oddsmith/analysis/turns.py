@@ -64,12 +64,12 @@ class _Conversation:
 
     def __init__(self, tokenizer: Tokenizer, render: Render, messages: list[JsonObject]) -> None:
         self._tokenizer, self._render, self._messages = tokenizer, render, messages
-        self._text = render(messages).text
+        self._text = render(messages).marked
         self.token_ids = self._encode(self._text)
 
     def start_of(self, index: int) -> int:
         def prompt(messages: list[JsonObject]) -> str:
-            return self._render(messages[:index], add_generation_prompt=True).text
+            return self._render(messages[:index], add_generation_prompt=True).marked
 
         if self._text.startswith(before := prompt(self._messages)):
             return shared_length(self._encode(before), self.token_ids)
@@ -77,26 +77,26 @@ class _Conversation:
 
     def end_of(self, index: int) -> int:
         def ending_there(messages: list[JsonObject]) -> str:
-            return self._render(messages[: index + 1]).text.rstrip().removesuffix(self._epilogue).rstrip()
+            return self._render(messages[: index + 1]).marked.rstrip().removesuffix(self._epilogue).rstrip()
 
         if self._text.startswith(through := ending_there(self._messages)):
             return min(len(self._encode(through)), len(self.token_ids))
         end = self._align(ending_there, index, leeway=1)  # gpt-oss closes its last turn with another token.
         # Gemma 4 writes a tool's answer inside the turn that called it.
-        through_next, is_shown, _ = self._render(self._marked(index + 1)).text.partition(_MARKER)
+        through_next, is_shown, _ = self._render(self._marked(index + 1)).marked.partition(_MARKER)
         if is_shown and len(self._encode(through_next)) < end:
             raise _rewritten(index)
         return end
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.encode_marked(text)
 
     @functools.cached_property
     def _epilogue(self) -> str:
         """What follows the last turn's end and is no part of it: an EOS on Phi, a header on some of Llama 3's."""
         question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}
-        last = self._render([question, answer]).text.partition(_MARKER)[2].strip()
-        earlier = self._render([question, answer, question]).text.partition(_MARKER)[2].strip()
+        last = self._render([question, answer]).marked.partition(_MARKER)[2].strip()
+        earlier = self._render([question, answer, question]).marked.partition(_MARKER)[2].strip()
         if earlier.startswith(last) or not self._tokenizer.eos_token:
             return ""
         end_of_turn, eos, after_eos = last.partition(self._tokenizer.eos_token)
@@ -114,7 +114,7 @@ class _Conversation:
         there for as long as they agree, and for up to `leeway` tokens more.
         """
         marked = self._marked(index)
-        whole = self._render(marked).text
+        whole = self._render(marked).marked
         head, in_whole, _ = whole.rpartition(_MARKER)
         _, in_part, tail = render_part(marked).rpartition(_MARKER)
         whole_ids, part_ids = self._encode(whole), self._encode(head + _MARKER + tail)

@@ -54,6 +54,10 @@ class StructuredOutputsParams:
                 "Set whitespace_pattern or disable_any_whitespace, not both.", "whitespace_pattern"
             )
 
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or bool(self.json_object)
+
 
 def schema_of(constraint: StructuredOutputsParams) -> JsonObject | None:
     """The JSON Schema as a dict of its own, if the constraint is one."""

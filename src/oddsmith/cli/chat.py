@@ -34,6 +34,7 @@ def chat(
     model: options.Model,
     message: Annotated[str | None, typer.Argument(help="Reply to this and leave.", show_default=False)] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    reasoning_effort: Annotated[str | None, typer.Option(help="How much to think: none, low, medium or high.")] = None,
     as_json: options.AsJson = False,
     *,
     sampling: JsonObject,
@@ -41,15 +42,19 @@ def chat(
 ) -> None:
     """Talk to a model. With no MESSAGE, each line of input is a turn."""
     from oddsmith.cli.replies import reply
-    from oddsmith.frontend.chat import chat_prompt
+    from oddsmith.frontend.chat import ChatPrompt, ReplyOptions, chat_prompt
     from oddsmith.frontend.local import LocalEngine
 
     fields = options.sampling_fields(sampling)
     local = LocalEngine(EngineArgs(model, **engine))
     params = options.over_defaults(local.config.sampling_defaults, fields, None)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    # A model with no template fails before anyone types.
-    chat_prompt(local.tokenizer, [*opening, {"role": "user", "content": "Hello"}], add_generation_prompt=True)
+
+    def render(messages: list[JsonObject]) -> ChatPrompt:
+        effort = ReplyOptions(reasoning_effort=reasoning_effort)
+        return chat_prompt(local.tokenizer, messages, None, effort, add_generation_prompt=True)
+
+    render([*opening, {"role": "user", "content": "Hello"}])  # A model with no template fails before anyone types.
 
     interactive, history = message is None and sys.stdin.isatty(), opening
     for line in _turns(message, interactive):
@@ -58,12 +63,11 @@ def chat(
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            prompt = chat_prompt(local.tokenizer, asked, add_generation_prompt=True)
-            output = reply(local, prompt, params, as_json=as_json)
+            output = reply(local, render(asked), params, as_json=as_json)
         except (OddsmithError, KeyboardInterrupt) as error:
             if not interactive:
                 raise
             if isinstance(error, OddsmithError):
                 print_error(error)
         else:
-            history = [*asked, {"role": "assistant", "content": output.outputs[0].text}]
+            history = [*asked, output.outputs[0].message or {"role": "assistant", "content": ""}]

@@ -1,7 +1,9 @@
 """Runs one request for `generate` or `chat`, and prints it."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 from oddsmith.base.json_data import JsonObject, json_safe
 from oddsmith.cli import terminal
@@ -12,6 +14,42 @@ from oddsmith.frontend.local import LocalEngine
 from oddsmith.logprobs import Logprobs, position_as_json
 from oddsmith.outputs import CompletionOutput, RequestOutput
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
+from oddsmith.text.replies.parser import ReplyParser, add_messages
+
+
+class _Printer:
+    """Prints one output as it grows. A chat's reasoning goes to stderr, so that a pipe gets only the answer."""
+
+    def __init__(self, engine: LocalEngine, prompt: str | ChatPrompt, params: SamplingParams, echo: str) -> None:
+        self._tokenizer, self._prompt, self._params, self._echo = engine.tokenizer, prompt, params, echo
+        self._parser: ReplyParser | None = None
+        self._characters = self._tokens = 0
+        self._open_line: Callable[[str], None] | None = None
+
+    def show(self, output: RequestOutput) -> None:
+        whole = output.outputs[0]
+        new = replace(whole, text=whole.text[self._characters :], token_ids=whole.token_ids[self._tokens :])
+        self._characters, self._tokens = len(whole.text), len(whole.token_ids)
+        if isinstance(self._prompt, str):
+            self._write(terminal.write, self._echo + new.text)
+            self._echo = ""
+            return
+        self._parser = self._parser or ReplyParser(self._prompt.turn, self._tokenizer, self._params, output, 0)
+        for part in self._parser.feed(new):
+            self._write(terminal.write_aside if part.kind == "reasoning" else terminal.write, part.text)
+
+    def _write(self, write: Callable[[str], None], text: str) -> None:
+        if not text:
+            return
+        if write is not self._open_line:
+            self.end_line()
+        write(text)
+        self._open_line = write
+
+    def end_line(self) -> None:
+        if self._open_line:
+            self._open_line("\n")
+        self._open_line = None
 
 
 def reply(
@@ -20,17 +58,16 @@ def reply(
     """A single output is printed as it grows, behind `echo`; several are printed at the end."""
     streams = params.n == 1 and not as_json
     kind = RequestOutputKind.CUMULATIVE if streams else RequestOutputKind.FINAL_ONLY
-    printed = 0
+    printer = _Printer(engine, prompt, params, echo)
     try:
         with closing(engine.run(engine.frontend.admit([Ask(prompt, params)], output_kind=kind))) as outputs:
             for _, output in outputs:
                 if streams:
-                    text = echo + output.outputs[0].text
-                    terminal.write(text[printed:])
-                    printed = len(text)
+                    printer.show(output)
     finally:
-        if printed:
-            terminal.write("\n")
+        printer.end_line()
+    if isinstance(prompt, ChatPrompt):
+        add_messages(output, prompt.turn, engine.tokenizer, params)
     if as_json:
         terminal.print_json(_as_json(output))
     else:
@@ -70,8 +107,12 @@ def _as_json(output: RequestOutput) -> JsonObject:
         return {"sampling_mask": completion.sampling_mask.token_ids} if completion.sampling_mask else {}
 
     completion_fields = ("index", "text", "token_ids", "finish_reason", "stop_reason", "cumulative_logprob", "score")
+    chat_fields = ("message", "token_parts") if output.outputs[0].message else ()
     return {
         **fields(output, "prompt", "prompt_token_ids", "num_cached_tokens", "seed", "error", "healed_token_ids"),
         **probabilities(output.prompt_logprobs, "prompt_"),
-        "outputs": [{**fields(c, *completion_fields), **probabilities(c.logprobs), **mask(c)} for c in output.outputs],
+        "outputs": [
+            {**fields(c, *completion_fields, *chat_fields), **probabilities(c.logprobs), **mask(c)}
+            for c in output.outputs
+        ],
     }

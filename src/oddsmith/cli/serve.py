@@ -10,7 +10,6 @@ from oddsmith.server.settings import Settings
 
 # What vLLM needs a flag to turn on. The table of vLLM's options says which values these take.
 _ALWAYS_ON = {
-    "tool_call_parser": Flag(str, "", hidden=True),
     "enable_auto_tool_choice": Flag(bool, "", hidden=True),
     "enable_prompt_tokens_details": Flag(bool, "", hidden=True),
     "enable_tokenizer_info_endpoint": Flag(bool, "", hidden=True),

@@ -22,6 +22,10 @@ def write(text: str) -> None:
     print(printable(text), end="", flush=True)
 
 
+def write_aside(text: str) -> None:
+    print(printable(text), end="", file=sys.stderr, flush=True)
+
+
 def print_note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 

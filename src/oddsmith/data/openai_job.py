@@ -7,6 +7,7 @@ from typing import NamedTuple
 import orjson
 import pydantic
 
+from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.config import EngineArgs
@@ -25,20 +26,18 @@ from oddsmith.frontend.local import LocalEngine
 from oddsmith.outputs import RequestOutput
 from oddsmith.protocol import errors
 from oddsmith.protocol.body_checker import BodyChecker
-from oddsmith.protocol.replies import Reply, envelope, reply_to
-from oddsmith.protocol.requests import ChatRequest, CompletionRequest
-from oddsmith.protocol.translate import Translator, in_the_words_of
+from oddsmith.protocol.decisions import Decisions, DecisionsRequest
+from oddsmith.protocol.replies import Reply, envelope
+from oddsmith.protocol.routes import GENERATING_ROUTES, reply_to
+from oddsmith.protocol.translate import AnyGeneration, Translator, in_the_words_of
 
-_ROUTES: dict[str, type[ChatRequest | CompletionRequest]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-}
+_ROUTES: dict[str, type[AnyGeneration | DecisionsRequest]] = {**GENERATING_ROUTES, "/v1/decisions": DecisionsRequest}
 
 
 class _AdmittedLine(NamedTuple):
     record: Record
     id: str
-    reply: Reply | Exception
+    reply: Reply | Decisions | Exception
     requests: list[Request]
 
 
@@ -56,6 +55,7 @@ class _Answerer:
     def __init__(self, args: EngineArgs, names: list[str], seed: int, started: int) -> None:
         self._engine, self._seed, self._started = LocalEngine(args), seed, started
         self._translator = Translator(self._engine.config, self._engine.tokenizer)
+        self._scorer = Scorer(self._engine.config, self._engine.tokenizer)
         self._names = names or [self._engine.config.model_name]
         self._body_checker = BodyChecker(self._names, self._engine.adapters)
 
@@ -68,19 +68,30 @@ class _Answerer:
         id = f"{stable_hash(f'id {self._seed} {number}'.encode()):016x}"
         try:
             body = self._body(record)
+            about = envelope(self._engine.fingerprint.text, id, body.model or self._names[0])
+            about["created"] = self._started
             with in_the_words_of(body):
-                translated = self._translator.translate(body)
-                if translated.params.seed is None:
-                    translated.params.seed = row_seed(self._seed, number)
-                asks = under_adapter(translated.asks, self._body_checker.lora_request(body))
-                requests = self._engine.admit_final(asks, translated.tokenization)
+                reply, requests = self._requests(body, about, number)
         except (OddsmithError, pydantic.ValidationError) as error:
             return _AdmittedLine(record, id, error, [])
-        fingerprint = with_adapter(self._engine.fingerprint.text, requests[0].adapter)
-        about = envelope(fingerprint, id, body.model or self._names[0]) | {"created": self._started}
-        return _AdmittedLine(record, id, reply_to(body, about, self._engine.tokenizer, tokens_as_ids=False), requests)
+        about["system_fingerprint"] = with_adapter(about["system_fingerprint"], requests[0].adapter)
+        return _AdmittedLine(record, id, reply, requests)
 
-    def _body(self, record: Record) -> ChatRequest | CompletionRequest:
+    def _requests(
+        self, body: AnyGeneration | DecisionsRequest, about: JsonObject, number: int
+    ) -> tuple[Reply | Decisions, list[Request]]:
+        engine, adapter = self._engine, self._body_checker.lora_request(body)
+        if isinstance(body, DecisionsRequest):
+            self._translator.check_variables(body.chat_template_kwargs)
+            decisions = Decisions(body, about, engine.tokenizer, engine.config.context_length)
+            return decisions, engine.admit_final(under_adapter(decisions.asks(self._scorer), adapter))
+        translated = self._translator.translate(body)
+        if translated.params.seed is None:
+            translated.params.seed = row_seed(self._seed, number)
+        requests = engine.admit_final(under_adapter(translated.asks, adapter), translated.tokenization)
+        return reply_to(body, translated, about, engine.tokenizer, tokens_as_ids=False), requests
+
+    def _body(self, record: Record) -> AnyGeneration | DecisionsRequest:
         if record.fault:
             raise record.fault
         check.text("custom_id", record.cells.get("custom_id"))
@@ -88,7 +99,7 @@ class _Answerer:
         kind = _ROUTES[check.one_of("url", record.cells.get("url"), _ROUTES)]
         body = kind.model_validate(check.mapping("body", record.cells.get("body")))
         self._body_checker.check(body)
-        if body.stream:
+        if not isinstance(body, DecisionsRequest) and body.stream:
             raise InvalidRequestError("A request in a batch cannot stream. Leave out stream.", "stream")
         return body
 

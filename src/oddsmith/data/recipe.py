@@ -17,7 +17,8 @@ _TEXT_COLUMNS: dict[Task, list[str]] = {
     "surprisal": ["text", "prompt", "regions"],
     "embed": ["prompt", "text", "messages", *ID_COLUMNS],
 }
-_OTHER_COLUMNS = ["context", "labels", "sampling_params", "pooling_params", "tokenization_kwargs"]
+_CHAT_COLUMNS = ["tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"]
+_OTHER_COLUMNS = ["context", "labels", "sampling_params", "pooling_params", "tokenization_kwargs", *_CHAT_COLUMNS]
 _SETTINGS = ["sampling_params", "task_kwargs", "model"]
 
 

@@ -37,6 +37,12 @@ _POSITIONS = pa.list_(
 )
 _ENDING = {"finish_reason": pa.string(), "stop_reason": pa.string(), "cumulative_logprob": pa.float64()}
 _COMPLETION = {"text": pa.string(), "token_ids": _IDS, **_ENDING, "score": pa.float64(), "logprobs": _POSITIONS}
+_CALL = {
+    "id": pa.string(),
+    "type": pa.string(),
+    "function": pa.struct(dict.fromkeys(("name", "arguments"), pa.string())),
+}
+_MESSAGE = {**dict.fromkeys(("role", "content", "reasoning"), pa.string()), "tool_calls": pa.list_(pa.struct(_CALL))}
 _TIMES = ("arrival_time", "first_scheduled_time", "first_token_time", "finished_time")
 UNIT = {
     "text": pa.string(),
@@ -55,6 +61,7 @@ _TASK_COLUMNS: dict[Task, dict[str, DataType]] = {
         "completions": pa.list_(pa.struct(_COMPLETION)),
         "seed": pa.uint64(),
         "embeddings": pa.list_(pa.float32()),
+        "generated_messages": pa.list_(pa.struct(_MESSAGE)),
     },
     "score": {
         "cumulative_logprob": pa.float64(),
@@ -75,7 +82,7 @@ _TASK_COLUMNS: dict[Task, dict[str, DataType]] = {
     "surprisal": {"units": pa.list_(pa.struct(UNIT))},
     "embed": {"prompt": pa.string(), "embeddings": pa.list_(pa.float32())},
 }
-LATER_COLUMNS = {"completion_scores", "total_probability"}
+LATER_COLUMNS = {"completion_scores", "total_probability", "generated_messages"}
 """Version 0.1.0 did not write these."""
 _SHARED_COLUMNS = {
     "prompt_token_ids": _IDS,

@@ -17,18 +17,20 @@ from oddsmith.data.scored_columns import IDS, scored_columns
 from oddsmith.data.token_rows import chosen_tokens, has_ids, unpadded_ids
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.chat import ChatOptions, ChatPrompt, awaiting_reply, chat_prompt
+from oddsmith.frontend.chat import ChatOptions, ChatPrompt, ReplyOptions, awaiting_reply, chat_prompt
 from oddsmith.frontend.embedding import as_embedding, embedding_asks
 from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
 from oddsmith.outputs import CompletionOutput, LoglikelihoodOutput, RequestOutput, window_scores
 from oddsmith.sampling_params import SamplingParams, scoring_temperature
 from oddsmith.text.chat import read_template
+from oddsmith.text.replies.parser import add_messages
+from oddsmith.text.replies.tool_use import TOOL_MODES
 from oddsmith.text.tokenizer import Tokenizer
 
 _SCORING_FIELDS = {"logprobs", "prompt_logprobs", "entropy", "detokenize", "prompt_logprob_temperature"}
 _TASK_KWARGS: dict[Task, Collection[str]] = {"score": ["turns"], "surprisal": declared(SurprisalOptions)}
-
+_NO_PARTS: Row = dict.fromkeys(("role", "content", "reasoning", "tool_calls"))
 _WITHOUT_SAMPLING: dict[Task, str] = {
     "classify": "when rows are classified",
     "surprisal": "of a surprisal job",
@@ -125,20 +127,33 @@ class TaskMaker:
         messages = nested_cell(row, "messages") if self._config.chat_template_stage.enabled else None
         return None if messages is None else check.items("messages", messages)
 
-    def _render(self, messages: list[Row], **options: Unpack[ChatOptions]) -> ChatPrompt:
+    def _render(
+        self, messages: list[Row], reply: ReplyOptions | None = None, **options: Unpack[ChatOptions]
+    ) -> ChatPrompt:
         variables = self._config.chat_template_stage.chat_template_kwargs
         options["chat_template"] = self._template
-        return chat_prompt(self._tokenizer, messages, variables, **options)
+        return chat_prompt(self._tokenizer, messages, variables, reply, **options)
 
     def _awaiting_reply(self, messages: list[Row]) -> ChatPrompt:
         return self._render(messages, **awaiting_reply(messages))
+
+    def _chat(self, row: Row, messages: list[Row]) -> ChatPrompt:
+        options, choice = awaiting_reply(messages), row.get("tool_choice")
+        if tools := nested_cell(row, "tools"):
+            options["tools"] = tools
+        reply: ReplyOptions = {
+            "tool_choice": choice if str(choice) in TOOL_MODES else nested_cell(row, "tool_choice"),
+            "parallel_tool_calls": nested_cell(row, "parallel_tool_calls"),
+            "reasoning_effort": row.get("reasoning_effort"),
+        }
+        return self._render(messages, reply, **options)
 
     def _positions(self, logprobs: Logprobs | None) -> list[Row | None] | None:
         return as_positions(logprobs, self._impossible)
 
     def _prompt(self, row: Row) -> ChatPrompt | Row:
         if (messages := self._messages(row)) is not None:
-            return self._awaiting_reply(messages)
+            return self._chat(row, messages)
         prompt = {"prompt": row.get("prompt"), "prompt_token_ids": nested_cell(row, "tokenized_prompt")}
         if any(value is not None for value in prompt.values()):
             return prompt
@@ -169,6 +184,8 @@ class TaskMaker:
 
         def columns(outputs: list[RequestOutput]) -> Row:
             (output,) = outputs
+            if isinstance(prompt, ChatPrompt):
+                add_messages(output, prompt.turn, self._tokenizer, params)
             completions = [completion(one) for one in output.outputs]
             best = completions[0]
             return {
@@ -180,6 +197,7 @@ class TaskMaker:
                 **{name: best[name] for name in ("finish_reason", "stop_reason", "cumulative_logprob", "logprobs")},
                 "prompt_logprobs": self._positions(output.prompt_logprobs),
                 "completions": completions if params.n > 1 or params.use_beam_search else None,
+                "generated_messages": [_NO_PARTS | one.message for one in output.outputs if one.message] or None,
                 "seed": (output.seed or 0) % 2**64,
             }
 

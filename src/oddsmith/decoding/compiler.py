@@ -10,12 +10,13 @@ from oddsmith.config import EngineArgs
 from oddsmith.decoding import rules
 from oddsmith.decoding.bad_words import BadWords
 from oddsmith.decoding.continuation import Controls, Rule
+from oddsmith.decoding.framing import Framing
 from oddsmith.decoding.grammar import GrammarCompiler
 from oddsmith.decoding.healing import Healer
 from oddsmith.decoding.processors import Plugins, guarded
 from oddsmith.decoding.request import Request
 from oddsmith.decoding.spellings import Spellings
-from oddsmith.sampling_params import SamplingParams, choices_of
+from oddsmith.sampling_params import SamplingParams, choices_of, constraint_of
 from oddsmith.text.detokenizer import SpecialStops
 from oddsmith.text.tokenizer import Tokenizer
 
@@ -29,9 +30,20 @@ _MASKS = (
 )
 
 
-def masks_in(params: SamplingParams) -> list[str]:
+def masks_in(params: SamplingParams, framing: Framing) -> list[str]:
     """The fields that ban tokens."""
-    return [name for name in _MASKS if getattr(params, name)]
+    masks = [name for name in _MASKS if getattr(params, name)]
+    if framing.grammar and not constraint_of(params):
+        masks.append("tools")
+    if framing.budget:
+        masks.append("thinking_token_budget")
+    return masks
+
+
+def _grammar_field(params: SamplingParams) -> str:
+    if params.guided_decoding:
+        return "guided_decoding"
+    return "structured_outputs" if params.structured_outputs else "tools"
 
 
 class ControlCompiler:
@@ -50,12 +62,12 @@ class ControlCompiler:
 
     def compile(self, requests: Iterable[Request]) -> Iterator[Controls]:
         """Each request is compiled once, and so are the params that several share."""
-        by_params: dict[int, Controls] = {}
+        by_params: dict[tuple[int, Framing], Controls] = {}
         for request in requests:
             if request not in self._compiled:
-                if id(request.params) not in by_params:
-                    by_params[id(request.params)] = self._built_in(request.params)
-                controls = self._with_processors(by_params[id(request.params)], request.params)
+                if (key := (id(request.params), request.framing)) not in by_params:
+                    by_params[key] = self._built_in(request.params, request.framing)
+                controls = self._with_processors(by_params[key], request.params)
                 self._compiled[request] = self._with_healing(controls, request)
             yield self._compiled[request]
 
@@ -76,13 +88,14 @@ class ControlCompiler:
             controls, processors=list(map(guarded, processors)), can_raise_logits=True, can_ban_all=True
         )
 
-    def _built_in(self, params: SamplingParams) -> Controls:
+    def _built_in(self, params: SamplingParams, framing: Framing) -> Controls:
         grammar = None
-        if constraint := params.structured_outputs or params.guided_decoding:
-            name = "guided_decoding" if params.guided_decoding else "structured_outputs"
-            grammar = self.grammars.compile(constraint, name)
+        if (constraint := constraint_of(params)) or framing.grammar:
+            grammar = self.grammars.compile(constraint, _grammar_field(params), framing.grammar)
         text_bytes = self._tokenizer.visible_bytes if params.skip_special_tokens else self._tokenizer.token_bytes
         own = list(self._rules(params, has_grammar=grammar is not None))
+        if framing.budget:
+            own.append(rules.end_thinking(self._vocab_size))
         if params.bad_words:
             own.append(self._bad_words(text_bytes).rule(params.bad_words))
         choices = choices_of(params) if params.use_beam_search else None
@@ -99,7 +112,7 @@ class ControlCompiler:
             spell_bytes=self._tokenizer.spell_bytes,
             spellings=Spellings(map(self._tokenizer.spell, choices), self._eos_ids) if choices else None,
             can_raise_logits=_can_raise_logits(params),
-            can_ban_all=bool(masks_in(params)),
+            can_ban_all=bool(masks_in(params, framing)),
         )
 
     def _special_stops(self, params: SamplingParams) -> SpecialStops | None:

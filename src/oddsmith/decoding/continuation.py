@@ -63,6 +63,7 @@ class Continuation:
         self.stop_reason: int | str | None = None
         self._matcher: Matcher | None = None
         self._special_stops = controls.special_stops
+        self.thinking_budget = request.framing.budget
 
     @property
     def num_generated(self) -> int:
@@ -104,6 +105,8 @@ class Continuation:
             for part in self.controls.spell_bytes(self.new_bytes(token)) if self.held else [token]:
                 self.matcher.consume(part)
         self.token_ids.append(token)
+        if self.thinking_budget:
+            self.thinking_budget = self.thinking_budget.after(token, self.controls.token_bytes(token))
         if is_stop:
             self.finish_reason, self.stop_reason = "stop", request.stop_tokens[token]
         elif self.num_generated == request.max_tokens:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import llguidance
 
 _Format = Literal["regex", "grammar", "lark", "json_schema"]
+ANSWER = "@answer"
+"""How a reply's grammar refers to the request's own constraint."""
 _SPELLED_CHARACTERS = 512
 # Strings, regexes and comments come first, since what looks like a token's name inside them is not one.
 # They match even if they are never closed, which keeps the search linear.
@@ -105,29 +107,31 @@ class GrammarCompiler:
         with suppress(InvalidRequestError):  # A request with a grammar will be told.
             self.compile(StructuredOutputsParams(regex="a"), "structured_outputs")
 
-    def compile(self, constraint: StructuredOutputsParams, param: str) -> Matcher:
-        """A matcher at the grammar's start. It is shared: fork it before use."""
+    def compile(self, constraint: StructuredOutputsParams | None, param: str, reply: str | None = None) -> Matcher:
+        """A matcher at the grammar's start. It is shared: fork it before use. `reply` is Lark around the constraint."""
         if not self._eos_ids:
             raise InvalidRequestError(f"{param} needs a model with an end-of-sequence token.", param)
-        kind, source = _source(constraint)
-        if (size := len(source.encode())) > self._max_bytes:
+        kind, source = _source(constraint) if constraint else ("grammar", "")
+        if (size := len(source.encode()) + len((reply or "").encode())) > self._max_bytes:
             raise InvalidRequestError(
                 f"{param} is {in_bytes(size)}, over the limit of {in_bytes(self._max_bytes)} (max_grammar_bytes).",
                 param,
             )
         try:
-            return self._compile(kind, source)
+            return self._compile(kind, source, reply)
         except (ValueError, GenerationError) as error:
             reason = _brief(error).removeprefix("The grammar failed: ")
             raise InvalidRequestError(f"{param} has a {kind} that cannot be used: {reason}", param) from error
 
-    def _compile_anew(self, kind: _Format, source: str) -> Matcher:
+    def _compile_anew(self, kind: _Format, source: str, reply: str | None) -> Matcher:
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        grammar = llguidance.grammar_from(kind, source)
+        grammar = source and llguidance.grammar_from(kind, source)
         if kind == "grammar" and not grammar.lstrip().startswith("{"):
             grammar = self._with_ids_for_names(grammar)
+        if reply:
+            grammar = _around(reply, grammar) if grammar else reply
         matcher = Matcher(llguidance.LLMatcher(self._token_trie, grammar, log_level=0, limits=limits))
         matcher.allowed()  # Some faults show only in the first mask.
         return matcher
@@ -136,6 +140,15 @@ class GrammarCompiler:
         """A Lark grammar may name any added token, as in `<think>`. llguidance knows only the special ones by name."""
         ids = {name: f"<[{id}]>" for name, id in self._tokenizer.added_ids(special=False).items() if name[0] == "<"}
         return _LARK_PIECE.sub(lambda piece: ids.get(piece[0], piece[0]), lark)
+
+
+def _around(lark: str, answer: str) -> str:
+    """`answer` is Lark too, or llguidance's list of grammars, of which the first is where it starts."""
+    listed = json.loads(answer).get("grammars") if answer.lstrip().startswith("{") else [{"lark_grammar": answer}]
+    if not (isinstance(listed, list) and listed and isinstance(listed[0], dict)):
+        raise ValueError("it lists no grammars")
+    first, *others = listed
+    return json.dumps({"grammars": [{"lark_grammar": lark}, {**first, "name": ANSWER.removeprefix("@")}, *others]})
 
 
 def _source(constraint: StructuredOutputsParams) -> tuple[_Format, str]:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from oddsmith.base.arrays import Indexes
+from oddsmith.decoding.framing import UNFRAMED, Framing
 from oddsmith.decoding.pooling import Pooling
 from oddsmith.decoding.report import Report
 from oddsmith.lora.request import LoRARequest
@@ -42,6 +43,7 @@ class Request:
     adapter: Adapter | None = None
     lora_request: LoRARequest | None = None
     """How the caller named it."""
+    framing: Framing = UNFRAMED
     claims: tuple[tuple[int, ...], ...] = ()
     """For a request that is being verified, the tokens that each sample is said to have."""
     healed_ids: tuple[int, ...] = ()

@@ -30,6 +30,16 @@ def allow_only(ids: Sequence[int], vocab_size: int) -> Rule:
     return lambda edits, continuation: edits.allowed.append(mask)
 
 
+def end_thinking(vocab_size: int) -> Rule:
+    def rule(edits: Edits, continuation: Continuation) -> None:
+        assert continuation.thinking_budget is not None
+        token = continuation.thinking_budget.due_token(inside_character=bool(continuation.detokenizer.pending))
+        if token is not None:
+            allow_only([token], vocab_size)(edits, continuation)
+
+    return rule
+
+
 def add_bias(biases: Mapping[int, float]) -> Rule:
     bias = Bias(np.array(list(biases), np.intp), np.array(list(biases.values()), np.float32))
 

@@ -5,10 +5,10 @@ import json
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
-from urllib.parse import unquote
 
 from oddsmith.base.constraints import schema_of
 from oddsmith.base.json_data import JsonObject
+from oddsmith.base.json_schema import list_in, object_in, target_of
 from oddsmith.sampling_params import StructuredOutputsParams
 
 _log = logging.getLogger("oddsmith")
@@ -65,17 +65,6 @@ def _warn_once(message: str) -> None:
     _log.warning("In a JSON Schema, %s", message)
 
 
-def _object(schema: JsonObject, key: str) -> JsonObject:
-    """A keyword's value. One of the wrong type counts as empty here, and is left for llguidance to refuse."""
-    value = schema.get(key)
-    return value if isinstance(value, dict) else {}
-
-
-def _list(schema: JsonObject, key: str) -> list[object]:
-    value = schema.get(key)
-    return value if isinstance(value, list) else []
-
-
 def _within(schema: object) -> Iterator[JsonObject]:
     """A schema, and all those written inside it."""
     if isinstance(schema, list):
@@ -84,20 +73,7 @@ def _within(schema: object) -> Iterator[JsonObject]:
     elif isinstance(schema, dict):
         yield schema
         yield from _within([schema.get(key) for key in _SUBSCHEMAS])
-        yield from _within([list(_object(schema, key).values()) for key in _NAMED_SUBSCHEMAS])
-
-
-def _target(schema: JsonObject, root: JsonObject) -> JsonObject | None:
-    """What a `$ref` within the document refers to."""
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or reference.split("/")[0] != "#":
-        return None
-    found: object = root
-    for key in unquote(reference).split("/")[1:]:
-        if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        found = found.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-    return found if isinstance(found, dict) else None
+        yield from _within([list(object_in(schema, key).values()) for key in _NAMED_SUBSCHEMAS])
 
 
 def _rewrite_format(schema: JsonObject) -> None:
@@ -106,21 +82,21 @@ def _rewrite_format(schema: JsonObject) -> None:
         return
     del schema["format"]
     if name in _PYDANTIC_FORMATS:
-        schema["allOf"] = [*_list(schema, "allOf"), _PYDANTIC_FORMATS[name]]
+        schema["allOf"] = [*list_in(schema, "allOf"), _PYDANTIC_FORMATS[name]]
     elif name not in _FREE_FORMATS and schema.get("type") not in ("integer", "number"):
         _warn_once(f"the format {name[:40]!r} is not enforced. Give a pattern to enforce it.")
 
 
 def _rewrite_property_names(schema: JsonObject, root: JsonObject) -> None:
     """Pydantic's dict with keys that are an enum, literals or UUIDs."""
-    names = _object(schema, "propertyNames")
-    names = _target(names, root) or names
+    names = object_in(schema, "propertyNames")
+    names = target_of(names, root) or names
     rule = {key: value for key, value in names.items() if key not in ("title", "description", "type")}
     if "properties" in schema or "patternProperties" in schema or len(rule) != 1:
         return
     values, format_name = schema.get("additionalProperties", True), str(rule.get("format"))
     rule = _uuid("H", "H") if format_name == "uuid" else _PYDANTIC_FORMATS.get(format_name, rule)
-    if listed := [rule["const"]] if "const" in rule else _list(rule, "enum"):
+    if listed := [rule["const"]] if "const" in rule else list_in(rule, "enum"):
         schema["properties"] = {str(name): values for name in listed}
     elif "pattern" in rule:
         schema["patternProperties"] = {str(rule["pattern"]): values}
@@ -132,21 +108,21 @@ def _rewrite_property_names(schema: JsonObject, root: JsonObject) -> None:
 
 def _rewrite_tagged_union(schema: JsonObject) -> None:
     """Pydantic does not require a tag that has a default, yet it needs the tag to parse. With it, one branch fits."""
-    tag = _object(schema, "discriminator").get("propertyName")
+    tag = object_in(schema, "discriminator").get("propertyName")
     if isinstance(tag, str) and "oneOf" in schema and "anyOf" not in schema:
         schema["anyOf"] = schema.pop("oneOf")
-        schema["required"] = [*_list(schema, "required"), tag]
+        schema["required"] = [*list_in(schema, "required"), tag]
 
 
 def _children(schema: JsonObject) -> list[object]:
     """The schemas of a value's items and members."""
-    members = [*_object(schema, "properties").values(), *_object(schema, "patternProperties").values()]
-    return [schema.get("items"), *_list(schema, "prefixItems"), schema.get("additionalProperties"), *members]
+    members = [*object_in(schema, "properties").values(), *object_in(schema, "patternProperties").values()]
+    return [schema.get("items"), *list_in(schema, "prefixItems"), schema.get("additionalProperties"), *members]
 
 
 def _branches(schema: JsonObject, root: JsonObject) -> list[object]:
     """Other schemas of the same value."""
-    return [_target(schema, root), *(branch for key in _COMBINATIONS for branch in _list(schema, key))]
+    return [target_of(schema, root), *(branch for key in _COMBINATIONS for branch in list_in(schema, key))]
 
 
 def _reached(start: list[object], following: Callable[[JsonObject], list[object]]) -> dict[int, JsonObject]:
@@ -177,16 +153,16 @@ def _close_objects(root: JsonObject) -> None:
 
 
 def _has_several_parts(schema: JsonObject) -> bool:
-    groups = [key for key in ("$ref", "anyOf", "oneOf") if key in schema] + _list(schema, "allOf")
+    groups = [key for key in ("$ref", "anyOf", "oneOf") if key in schema] + list_in(schema, "allOf")
     says_more = any(_children(schema)) or any(key in schema for key in _ABOUT_MEMBERS)
     return len(groups) > 1 or (bool(groups) and says_more)
 
 
 def _close(schema: JsonObject, parts: list[JsonObject]) -> None:
     """Allows only the members that the parts name, if they list any, and those are enough."""
-    listed = [name for part in parts for name in _object(part, "properties")]
-    required = [str(name) for part in parts for name in _list(part, "required")]
-    members = dict.fromkeys(listed + required, True) | _object(schema, "properties")
+    listed = [name for part in parts for name in object_in(part, "properties")]
+    required = [str(name) for part in parts for name in list_in(part, "required")]
+    members = dict.fromkeys(listed + required, True) | object_in(schema, "properties")
     if any(_needs_more(part, len(members), is_whole=len(parts) == 1) for part in parts):
         return
     if any("properties" in part or "patternProperties" in part for part in parts):

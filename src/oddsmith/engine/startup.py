@@ -26,6 +26,7 @@ def configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
     resolve(args, at_best, hardware)  # What would be refused anyway is refused before the download.
 
     tokenizer = checkpoint.load_tokenizer(args.chat_template)
+    tokenizer.reply_formats.override(args.tool_call_parser, args.reasoning_parser, args.sanitize_control_tokens)
     eos_ids = checkpoint.eos_ids(tokenizer)
     facts = dataclasses.replace(at_best, stored_bytes=source.loaded_bytes(), eos_ids=eos_ids)
     config = resolve(args, facts, hardware)

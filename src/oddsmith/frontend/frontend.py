@@ -12,15 +12,16 @@ from oddsmith.base import checks as check
 from oddsmith.base.options import freeze
 from oddsmith.decoding.compiler import ControlCompiler, masks_in
 from oddsmith.decoding.continuation import Continuation, Controls
+from oddsmith.decoding.framing import UNFRAMED, Framing, framing_of
 from oddsmith.decoding.pooling import Pooling
 from oddsmith.decoding.report import Report, ScoringParams
 from oddsmith.decoding.request import Request
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.adapters import AdapterStore, Chosen
-from oddsmith.frontend.chat import ChatPrompt
+from oddsmith.frontend.chat import ChatPrompt, turn_in
 from oddsmith.frontend.prompts import PromptReader
-from oddsmith.sampling_params import RequestOutputKind, SamplingParams, for_chat
+from oddsmith.sampling_params import RequestOutputKind, SamplingParams, constraint_of, for_chat
 from oddsmith.text.tokenizer import Tokenizer
 
 _FIELDS_OF_IDS = ("logit_bias", "allowed_token_ids", "forced_token_ids", "stop_token_ids", "logprob_token_ids")
@@ -44,7 +45,6 @@ class _Settings(NamedTuple):
     """What follows from the params alone. The prompts of one call share it."""
 
     params: SamplingParams
-    stop_tokens: dict[int, int | None]
     report: Report | None
     prompt_report: Report | None
 
@@ -52,6 +52,7 @@ class _Settings(NamedTuple):
 class Frontend:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, compiler: ControlCompiler) -> None:
         self._config, self._args, self._compiler = config, config.args, compiler
+        self._tokenizer = tokenizer
         self._prompts = PromptReader(tokenizer, config.vocab_size, config.context_length)
         self.adapters = AdapterStore(config)
         self._ids = itertools.count()
@@ -103,11 +104,11 @@ class Frontend:
         params = freeze(for_chat(params) if is_chat else params)
         for name in _FIELDS_OF_IDS:
             check.token_ids(name, list(getattr(params, name) or ()), self._config.vocab_size)
-        return _Settings(params, self._stop_tokens(params), *self._reports(params))
+        return _Settings(params, *self._reports(params))
 
-    def _stop_tokens(self, params: SamplingParams) -> dict[int, int | None]:
+    def _stop_tokens(self, params: SamplingParams, framing: Framing) -> dict[int, int | None]:
         stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
-        if params.structured_outputs or params.guided_decoding or not params.ignore_eos:
+        if constraint_of(params) or framing.grammar or not params.ignore_eos:
             stop_tokens |= {token: token for token in self._config.eos_ids}
             stop_tokens |= dict.fromkeys(self._config.eos_ids[:1])  # The main EOS is no `stop_reason`.
         return stop_tokens
@@ -149,6 +150,7 @@ class Frontend:
             max_tokens = self._config.max_model_len - len(ids)
             if max_tokens < 1 or params.use_beam_search:
                 raise InvalidRequestError(shortage, "prompt" if max_tokens < 1 else "max_tokens")
+        framing = self._framing(ask.prompt, ids, params)
         return Request(
             id=next(self._ids),
             caller=caller,
@@ -161,13 +163,14 @@ class Frontend:
             priority=check.priority(ask.priority),
             max_tokens=max_tokens,
             cache_shortage=shortage,
-            stop_tokens=settings.stop_tokens,
+            stop_tokens=self._stop_tokens(params, framing),
             report=settings.report,
             prompt_report=settings.prompt_report,
             adapter=chosen.adapter if chosen else None,
             lora_request=chosen.lora_request if chosen else None,
             mask_width=self._mask_width(params),
             pooling=ask.pooling,
+            framing=framing,
         )
 
     def _mask_width(self, params: SamplingParams) -> int:
@@ -177,6 +180,14 @@ class Frontend:
             return 1
         limits = self._config.vocab_size, params.top_k, len(params.allowed_token_ids or ())
         return min(limit for limit in limits if limit > 0)
+
+    def _framing(self, prompt: object, ids: list[int], params: SamplingParams) -> Framing:
+        """A plain prompt is taken for a conversation only if it has a budget for thinking."""
+        if isinstance(prompt, ChatPrompt):
+            return framing_of(prompt.turn, params, self._tokenizer)
+        if params.thinking_token_budget is None:
+            return UNFRAMED
+        return framing_of(turn_in(self._tokenizer, ids), params, self._tokenizer)
 
     def _check_result_size(self, size: int) -> None:
         if size > self._args.max_result_bytes:
@@ -209,7 +220,7 @@ class Frontend:
             )
 
     def _check_first_token(self, request: Request, controls: Controls) -> None:
-        masks = masks_in(request.params)
+        masks = masks_in(request.params, request.framing)
         if (
             masks
             and request.max_tokens

@@ -47,12 +47,13 @@ class PromptReader:
         room = self._max_model_len - 1 if generates else self._max_model_len
         keep = _tokens_to_keep(options.get("truncate_prompt_tokens"), room)
 
+        marked = prompt.marked if isinstance(prompt, ChatPrompt) else None
         fields = _as_fields(prompt)
         text, salt = (check.text(key, fields[key]) if key in fields else None for key in ("prompt", "cache_salt"))
         if "prompt_token_ids" in fields:
             ids = check.items("prompt", fields["prompt_token_ids"])
         else:
-            ids = self._encode(text or "", add_special_tokens, room if keep is None else None)
+            ids = self._encode(text or "", marked, add_special_tokens, room if keep is None else None)
         if keep is None and len(ids) > room:
             raise self._too_long(f"{len(ids)} tokens", room)
         ids = check.token_ids("prompt", ids, self._vocab_size)
@@ -64,10 +65,10 @@ class PromptReader:
             raise self._too_long(f"{len(ids)} tokens", room)
         return TokenizedPrompt(text, ids, salt)
 
-    def _encode(self, text: str, add_special_tokens: bool, room: int | None) -> list[int]:
+    def _encode(self, text: str, marked: str | None, add_special_tokens: bool, room: int | None) -> list[int]:
         if room is not None and far_exceeds(self._tokenizer, text, room):
             raise self._too_long(f"{len(text)} characters", room)
-        return self._tokenizer.encode(text, add_special_tokens)
+        return self._tokenizer.encode_marked(marked or text, add_special_tokens)
 
     def _too_long(self, size: str, room: int) -> InvalidRequestError:
         return too_long(size, self._max_model_len, room, "prompt")

@@ -1,20 +1,30 @@
 """From outputs to response bodies. A whole response is built as a stream's one and only delta would be."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from oddsmith.base.json_data import JsonObject, json_safe
 from oddsmith.errors import GenerationError
+from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.outputs import CompletionOutput, RequestOutput
 from oddsmith.protocol.logprobs import LogprobWriter, as_base64, prompt_fields
-from oddsmith.protocol.requests import ChatRequest, GenerationRequest, Tool
-from oddsmith.protocol.tools import callable_functions, must_call
+from oddsmith.protocol.requests import ChatRequest, GenerationRequest
+from oddsmith.sampling_params import SamplingParams
 from oddsmith.text.messages import message_text
+from oddsmith.text.replies.parser import (
+    Part,
+    ReplyParser,
+    as_message,
+    as_tool_call,
+    reasoning_tokens,
+    text_of,
+    token_parts,
+)
+from oddsmith.text.replies.turn import Turn
 from oddsmith.text.tokenizer import Tokenizer
-from oddsmith.text.tools import ToolCallParser
 
 
 def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> JsonObject:
@@ -30,24 +40,65 @@ def envelope(fingerprint: str, id: str, model: str) -> JsonObject:
     return {"id": id, "created": int(time.time()), "model": model, "system_fingerprint": fingerprint}
 
 
-class Reply(ABC):
-    """The response to one request. `envelope` has its id, time, model and fingerprint."""
+class ReplyContext(NamedTuple):
+    envelope: JsonObject
+    """The response's id, time, model and fingerprint, which may change until the first output."""
+    tokenizer: Tokenizer
+    tokens_as_ids: bool
+    params: SamplingParams
+    prompt: object
 
+    @property
+    def turn(self) -> Turn:
+        assert isinstance(self.prompt, ChatPrompt)
+        return self.prompt.turn
+
+    def parser(self, output: RequestOutput, index: int) -> ReplyParser:
+        return ReplyParser(self.turn, self.tokenizer, self.params, output, index)
+
+
+class Reply(ABC):
+    """The response to one request, whole or as the chunks of a stream."""
+
+    names_events = False
+    """Whether each chunk is an event with the name of its `type`. If not, the stream ends with [DONE]."""
+
+    @abstractmethod
+    def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject: ...
+
+    def first_chunks(self) -> Iterator[JsonObject]:
+        return iter(())
+
+    @abstractmethod
+    def chunks(self, prompt_index: int, output: RequestOutput) -> Iterator[JsonObject]: ...
+
+    @abstractmethod
+    def last_chunks(self) -> Iterator[JsonObject]: ...
+
+    def failure_chunks(self, error: JsonObject) -> Iterator[JsonObject]:
+        """In place of the last chunks. `error` has OpenAI's error shape."""
+        yield error
+
+
+class _ChoicesReply(Reply):
+    id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(
-        self, request: GenerationRequest, envelope: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool
-    ) -> None:
-        self._options, self._envelope, self._tokenizer = request, envelope, tokenizer
+    def __init__(self, request: GenerationRequest, context: ReplyContext) -> None:
+        tokenizer, as_ids = context.tokenizer, context.tokens_as_ids
+        self._options, self._context, self._tokenizer = request, context, tokenizer
         self._samples: int = request.sampling.get("n", 1)
         self._compact = request.logprobs_format == "base64"
-        as_ids = tokens_as_ids if request.return_tokens_as_token_ids is None else request.return_tokens_as_token_ids
         self._writers: dict[int, LogprobWriter] = defaultdict(lambda: LogprobWriter(tokenizer.token_bytes, as_ids))
         self._prompts: dict[int, RequestOutput] = {}
         """The first output for each prompt, which has its scores."""
         self._generated: dict[int, int] = {}
         """How many tokens each choice has had."""
+
+    @property
+    def _envelope(self) -> JsonObject:
+        return self._context.envelope | {"id": f"{self.id_prefix}-{self._context.envelope['id']}"}
 
     @abstractmethod
     def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> JsonObject:
@@ -119,7 +170,8 @@ class Reply(ABC):
             yield {**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._total_usage()}
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
+    id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> JsonObject:
@@ -137,15 +189,19 @@ class CompletionReply(Reply):
         return fields
 
 
-class ChatReply(Reply):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+class ChatReply(_ChoicesReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, request: ChatRequest, envelope: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool) -> None:
-        super().__init__(request, envelope, tokenizer, tokens_as_ids)
+    def __init__(self, request: ChatRequest, context: ReplyContext) -> None:
+        super().__init__(request, context)
         self._request, self._opened = request, 0
-        names = list(callable_functions(request))
-        self._parsers: dict[int, ToolCallParser] | None = defaultdict(lambda: ToolCallParser(names)) if names else None
-        self._calls: dict[int, int] = defaultdict(int)
+        self._parsers: dict[int, ReplyParser] = {}
+        self._call_indexes: dict[int, dict[int, int]] = defaultdict(dict)
+        """For each choice, the place of each call among its calls, by the part's number."""
+
+    def _total_usage(self) -> JsonObject:
+        thinking = sum(reasoning_tokens(parser.parts) for parser in self._parsers.values())
+        return super()._total_usage() | {"completion_tokens_details": {"reasoning_tokens": thinking}}
 
     def _top_level(self) -> JsonObject:
         return self._about_prompt(self._prompts[0])
@@ -163,54 +219,29 @@ class ChatReply(Reply):
 
     def _choice(self, index: int, prompt: RequestOutput, new: CompletionOutput, is_first: bool) -> JsonObject:
         request, fields = self._request, JsonObject()
-        content, calls = self._content_and_calls(index, new, is_first)
+        if is_first:
+            self._parsers[index] = self._context.parser(prompt, index)
+        parser = self._parsers[index]
+        parts = [
+            part for part in parser.feed(new) if part.kind != "reasoning" or request.include_reasoning is not False
+        ]
         if is_first and request.echo and request.messages[-1]["role"] == "assistant":
-            content = message_text(request.messages[-1]) + content
-        if self._calls[index] and new.finish_reason == "stop":
+            parts.insert(0, Part(-1, "content", message_text(request.messages[-1]), range(0)))
+        has_calls = any(part.kind == "tool_call" for part in parser.parts)
+        if has_calls and new.finish_reason == "stop" and not self._context.turn.tools.is_named:
             fields["finish_reason"] = "tool_calls"
         if request.logprobs and new.logprobs is not None and not self._compact:
             fields["logprobs"] = self._writers[index].for_chat(new.logprobs)
+        if new.finished() and (request.logprobs or request.return_token_ids):
+            fields["token_parts"] = token_parts(parser.parts)
         if request.stream:
-            delta: JsonObject = {"content": content} if content or not calls else {}
-            if calls:
-                delta["tool_calls"] = calls
-            return {**fields, "delta": delta}
-        message: JsonObject = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
-        if calls:
-            message["tool_calls"] = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-        return {**fields, "message": message}
+            return {**fields, "delta": self._delta(parts, self._call_indexes[index])}
+        return {**fields, "message": as_message(parts) | {"refusal": None}}
 
-    def _content_and_calls(self, index: int, new: CompletionOutput, is_first: bool) -> tuple[str, list[JsonObject]]:
-        def call(number: int, name: str, arguments: str) -> JsonObject:
-            function = {"name": name, "arguments": arguments}
-            return {
-                "index": number,
-                "id": f"chatcmpl-tool-{uuid.uuid4().hex}",
-                "type": "function",
-                "function": function,
-            }
-
-        choice = self._request.tool_choice
-        if isinstance(choice, Tool):  # All of the text is its arguments.
-            if is_first:
-                return "", [call(0, choice.function.name, new.text)]
-            return "", [{"index": 0, "function": {"arguments": new.text}}]
-        if self._parsers is None:
-            return new.text, []
-        content, parsed = self._parsers[index].feed(new.text, last=new.finished())
-        before = self._calls[index]
-        if self._request.parallel_tool_calls is False:
-            parsed = parsed[: 1 - before]
-        self._calls[index] += len(parsed)
-        if must_call(self._request) and self._calls[index]:
-            content = ""  # It can only be a further call, cut off by max_tokens.
-        return content, [call(before + i, *one) for i, one in enumerate(parsed)]
-
-
-def reply_to(request: GenerationRequest, about: JsonObject, tokenizer: Tokenizer, tokens_as_ids: bool) -> Reply:
-    """`about` is an envelope, whose id gets the route's prefix. Its fingerprint may change until the first output."""
-    if isinstance(request, ChatRequest):
-        about["id"] = f"chatcmpl-{about['id']}"
-        return ChatReply(request, about, tokenizer, tokens_as_ids)
-    about["id"] = f"cmpl-{about['id']}"
-    return CompletionReply(request, about, tokenizer, tokens_as_ids)
+    def _delta(self, parts: list[Part], call_indexes: dict[int, int]) -> JsonObject:
+        calls = []
+        for part in (part for part in parts if part.kind == "tool_call"):
+            call = {"function": {"arguments": part.text}} if part.number in call_indexes else as_tool_call(part)
+            calls.append({"index": call_indexes.setdefault(part.number, len(call_indexes)), **call})
+        delta = {"reasoning": text_of(parts, "reasoning"), "content": text_of(parts, "content"), "tool_calls": calls}
+        return {name: value for name, value in delta.items() if value} or {"content": ""}

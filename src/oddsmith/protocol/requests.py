@@ -15,6 +15,7 @@ from oddsmith.sampling_params import SamplingParams
 _Item = TypeVar("_Item")
 # One error is enough, and a long list could give a million.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
+Effort = Annotated[str, Field(examples=["none", "low", "medium", "high"])]
 
 
 class Body(BaseModel):
@@ -118,15 +119,19 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = None
 
 
-class Conversation(Body):
-    """What a chat template is rendered from, but for the messages."""
-
-    tools: Many[Tool] | None = None
+class TemplateFields(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: Many[JsonObject] | None = None
     chat_template: str | None = None
     chat_template_kwargs: JsonObject | None = None
+
+
+class Conversation(TemplateFields):
+    """What a chat template is rendered from, but for the messages."""
+
+    tools: Many[Tool] | None = None
+    reasoning_effort: Effort | None = None
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -136,6 +141,7 @@ class ChatRequest(GenerationRequest, Conversation):
     top_logprobs: int | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
 
 
 class Pair(Body):
@@ -186,9 +192,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
         (False, "", [], {}),
     ),
     "function_call": ("", {}, "none"),
-    "reasoning_effort": ("",),
+    "reasoning_effort": ("",),  # A completion has no template to give it to.
     "stream_interval": (0, 1),
-    "thinking_token_budget": (-1,),  # 0 forbids thinking.
     "web_search_options": (),  # {} turns the search on.
 }
 

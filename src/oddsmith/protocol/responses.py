@@ -6,33 +6,38 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 
-class _Closed(BaseModel):
+class Closed(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class ErrorDetail(_Closed):
+class ErrorDetail(Closed):
     message: str
     type: str
     param: str | None
     code: int
 
 
-class ErrorResponse(_Closed):
+class ErrorResponse(Closed):
     error: ErrorDetail
 
 
-class PromptTokensDetails(_Closed):
+class PromptTokensDetails(Closed):
     cached_tokens: int
 
 
-class Usage(_Closed):
+class CompletionTokensDetails(Closed):
+    reasoning_tokens: int
+
+
+class Usage(Closed):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
-class EncodedArray(_Closed):
+class EncodedArray(Closed):
     """Little-endian, in row-major order, as base64."""
 
     dtype: Literal["float32", "int32"]
@@ -40,13 +45,13 @@ class EncodedArray(_Closed):
     data: str
 
 
-class PromptLogprob(_Closed):
+class PromptLogprob(Closed):
     logprob: float
     rank: int
     decoded_token: str
 
 
-class _AboutPrompt(_Closed):
+class _AboutPrompt(Closed):
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[dict[str, PromptLogprob] | None] | None = None
     prompt_entropy: list[float | None] | None = None
@@ -54,7 +59,7 @@ class _AboutPrompt(_Closed):
     seed: int | None = None
 
 
-class _Choice(_Closed):
+class _Choice(Closed):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
     stop_reason: int | str | None
@@ -65,7 +70,7 @@ class _Choice(_Closed):
     sampling_mask: list[list[int]] | None = None
 
 
-class _Envelope(_Closed):
+class _Envelope(Closed):
     id: str
     created: int
     model: str
@@ -73,7 +78,7 @@ class _Envelope(_Closed):
     usage: Usage
 
 
-class CompletionLogprobs(_Closed):
+class CompletionLogprobs(Closed):
     text_offset: list[int]
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -91,7 +96,7 @@ class Completion(_Envelope):
     choices: list[CompletionChoice]
 
 
-class TopLogprob(_Closed):
+class TopLogprob(Closed):
     token: str
     logprob: float
     bytes: list[int]
@@ -102,29 +107,39 @@ class TokenLogprob(TopLogprob):
     entropy: float | None = None
 
 
-class ChatLogprobs(_Closed):
+class ChatLogprobs(Closed):
     content: list[TokenLogprob]
 
 
-class FunctionCall(_Closed):
+class FunctionCall(Closed):
     name: str
     arguments: str
 
 
-class ToolCall(_Closed):
+class ToolCall(Closed):
     id: str
     type: Literal["function"]
     function: FunctionCall
 
 
-class Message(_Closed):
+class Message(Closed):
     role: Literal["assistant"]
     content: str | None
     refusal: None
+    reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 
+class TokenPart(Closed):
+    """Where a part of a reply lies among the generated tokens."""
+
+    type: Literal["reasoning", "content", "tool_call"]
+    start: int
+    end: int
+
+
 class ChatChoice(_Choice):
+    token_parts: list[TokenPart] | None = None
     message: Message
     logprobs: ChatLogprobs | None
 
@@ -134,7 +149,7 @@ class ChatCompletion(_Envelope, _AboutPrompt):
     choices: list[ChatChoice]
 
 
-class Loglikelihood(_Closed):
+class Loglikelihood(Closed):
     index: int
     logprob: float
     is_greedy: bool
@@ -147,7 +162,7 @@ class LoglikelihoodList(_Envelope):
     data: list[Loglikelihood]
 
 
-class Surprisal(_Closed):
+class Surprisal(Closed):
     text: str
     start: int
     end: int
@@ -156,7 +171,7 @@ class Surprisal(_Closed):
     entropy: float
 
 
-class TextSurprisals(_Closed):
+class TextSurprisals(Closed):
     index: int
     units: list[Surprisal]
 
@@ -166,7 +181,7 @@ class SurprisalList(_Envelope):
     data: list[TextSurprisals]
 
 
-class ModelCard(_Closed):
+class ModelCard(Closed):
     id: str
     object: Literal["model"]
     created: int
@@ -177,23 +192,23 @@ class ModelCard(_Closed):
     permission: list[str]
 
 
-class ModelList(_Closed):
+class ModelList(Closed):
     object: Literal["list"]
     data: list[ModelCard]
 
 
-class Tokenized(_Closed):
+class Tokenized(Closed):
     count: int
     max_model_len: int
     tokens: list[int]
     token_strs: list[str] | None
 
 
-class Detokenized(_Closed):
+class Detokenized(Closed):
     prompt: str
 
 
-class TokenizerInfo(_Closed):
+class TokenizerInfo(Closed):
     tokenizer_class: str
     bos_token: str | None
     eos_token: str | None
@@ -201,5 +216,5 @@ class TokenizerInfo(_Closed):
     chat_template: str | Mapping[str, str] | None
 
 
-class Version(_Closed):
+class Version(Closed):
     version: str

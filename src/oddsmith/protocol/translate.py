@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -11,14 +11,15 @@ from oddsmith.base.checks import require
 from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.chat import ChatPrompt, chat_prompt
+from oddsmith.frontend.chat import ChatPrompt, ReplyOptions, chat_prompt
 from oddsmith.frontend.frontend import Ask
-from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, GenerationRequest
-from oddsmith.protocol.tools import answer_or_calls, callable_functions, tool_constraint, tools_for_template
+from oddsmith.protocol.decisions import DecisionsRequest
+from oddsmith.protocol.requests import Body, ChatRequest, CompletionRequest, Conversation, GenerationRequest, Tool
+from oddsmith.protocol.responses_api.request import ResponsesRequest
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
-from oddsmith.text.tools import OPEN
 
+AnyGeneration = CompletionRequest | ChatRequest | ResponsesRequest
 _GUIDED = ("json", "regex", "choice", "grammar")
 _CONSTRAINT_PARAMS = ("structured_outputs", "json_object", "whitespace_pattern", *_GUIDED)
 _COMPLETION_TOKENS = 16
@@ -37,21 +38,35 @@ class Translated(NamedTuple):
 
 
 @contextmanager
-def in_the_words_of(request: GenerationRequest) -> Iterator[None]:
+def in_the_words_of(request: AnyGeneration | DecisionsRequest) -> Iterator[None]:
     """An error names the field that the client sent, which is not always the one that was checked."""
     try:
         yield
     except InvalidRequestError as error:
-        names = {"extra_args": "vllm_xargs"}
-        if isinstance(request, ChatRequest):
-            names |= {"prompt": "messages", "logprobs": "top_logprobs" if request.logprobs else "logprobs"}
-            if request.max_completion_tokens is not None:
-                names["max_tokens"] = "max_completion_tokens"
-        elif request.echo and "prompt_logprobs" not in request.sampling:
-            names["prompt_logprobs"] = "logprobs"
-        names |= dict.fromkeys(_CONSTRAINT_PARAMS, next(iter(_constraints(request)), "tools"))
-        error.param = names.get(error.param or "", error.param)
+        error.param = _names_in(request).get(error.param or "", error.param)
         raise
+
+
+def _names_in(request: AnyGeneration | DecisionsRequest) -> dict[str, str]:
+    if isinstance(request, DecisionsRequest):
+        return {"messages": "input", "prompt": "input", "labels": "questions"}
+    names = {"extra_args": "vllm_xargs"}
+    constraint = next(iter(_constraints(request)), "tools")
+    if isinstance(request, ResponsesRequest):
+        names |= {"messages": "input", "logprobs": "top_logprobs", "reasoning_effort": "reasoning"}
+        if not request.prompt:
+            names["prompt"] = "input"
+        if request.max_output_tokens is not None:
+            names["max_tokens"] = "max_output_tokens"
+        if request.text and request.text.format and request.text.format.type != "text":
+            constraint = "text"
+    elif isinstance(request, ChatRequest):
+        names |= {"prompt": "messages", "logprobs": "top_logprobs" if request.logprobs else "logprobs"}
+        if request.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+    elif request.echo and "prompt_logprobs" not in request.sampling:
+        names["prompt_logprobs"] = "logprobs"
+    return names | dict.fromkeys(_CONSTRAINT_PARAMS, constraint)
 
 
 def _constraints(request: GenerationRequest) -> dict[str, JsonObject]:
@@ -71,17 +86,20 @@ def _constraints(request: GenerationRequest) -> dict[str, JsonObject]:
 
 def _constraint(request: GenerationRequest) -> object:
     constraints, pattern = _constraints(request), request.guided_whitespace_pattern
-    forced_tools = tool_constraint(request) if isinstance(request, ChatRequest) else None
-    given = [*constraints, "tool_choice"] if forced_tools else list(constraints)
+    given = list(constraints)
     if len(given) > 1:
         raise InvalidRequestError(f"Set only one of {' and '.join(given)}.", given[0])
     if not constraints:
         require(pattern is None, "guided_whitespace_pattern", "guided_whitespace_pattern needs a JSON schema.")
-        return forced_tools
+        return None
     (fields,) = constraints.values()
     if fields == {"json": None}:
         raise InvalidRequestError('A response_format of type "json_schema" needs json_schema.schema.', given[0])
     return fields if pattern is None else {**fields, "whitespace_pattern": pattern}
+
+
+def _tools_for_template(tools: list[Tool] | None) -> list[JsonObject] | None:
+    return [{"type": tool.type, **tool.model_dump(exclude_unset=True)} for tool in tools] if tools else None
 
 
 def _clamped(bias: float) -> float:
@@ -110,8 +128,7 @@ def _set_logprobs(fields: JsonObject, count: int | None, echoed_count: int | Non
 class Translator:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, trust_request_chat_template: bool = False) -> None:
         self._tokenizer, self._trust_templates = tokenizer, trust_request_chat_template
-        self._max_model_len = config.max_model_len
-        self._calls_are_special = OPEN in tokenizer.added_ids(special=True)
+        self._max_model_len, self._sanitizes = config.max_model_len, config.args.sanitize_control_tokens
         self._defaults = dict(config.sampling_defaults)
         self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
         # A length that the operator set is a cap; the model's own is only a default.
@@ -119,7 +136,9 @@ class Translator:
         is_operators = config.args.generation_config != "auto" or "max_new_tokens" in override
         self._most_tokens = self._default_max_tokens if is_operators else None
 
-    def translate(self, request: CompletionRequest | ChatRequest) -> Translated:
+    def translate(self, request: AnyGeneration) -> Translated:
+        if isinstance(request, ResponsesRequest):
+            request = request.as_chat()
         fields = dict(request.sampling)
         prompts = self._chat(request, fields) if isinstance(request, ChatRequest) else self._completion(request, fields)
         tokenization = {"add_special_tokens": request.add_special_tokens, "truncation_side": request.truncation_side}
@@ -131,15 +150,30 @@ class Translator:
             "chat_template",
             "A request may bring its own chat_template only if the server has --trust-request-chat-template.",
         )
+        self.check_variables(request.chat_template_kwargs)
+        reply: ReplyOptions = {"reasoning_effort": request.reasoning_effort}
+        if isinstance(request, ChatRequest):
+            choice = request.tool_choice
+            reply["tool_choice"] = choice.model_dump() if isinstance(choice, Body) else choice
+            reply["parallel_tool_calls"] = request.parallel_tool_calls
         return chat_prompt(
             self._tokenizer,
             messages,
             request.chat_template_kwargs,
+            reply,
             chat_template=request.chat_template,
             add_generation_prompt=request.add_generation_prompt is not False,
             continue_final_message=bool(request.continue_final_message),
-            tools=tools_for_template(request.tools),
+            tools=_tools_for_template(request.tools),
             documents=request.documents,
+        )
+
+    def check_variables(self, variables: Mapping[str, object] | None) -> None:
+        turns_off = (variables or {}).get("sanitize_control_tokens") is False
+        require(
+            not (turns_off and self._sanitizes),
+            "chat_template_kwargs",
+            "The server has --sanitize-control-tokens, which a request cannot turn off.",
         )
 
     def _completion(self, request: CompletionRequest, fields: JsonObject) -> Sequence[object]:
@@ -156,8 +190,6 @@ class Translator:
 
     def _chat(self, request: ChatRequest, fields: JsonObject) -> Sequence[object]:
         _set_logprobs(fields, _chat_logprobs(request), request.top_logprobs if request.echo else None)
-        if self._calls_are_special and callable_functions(request):  # Or the parser would never see one.
-            fields.setdefault("skip_special_tokens", False)
         if request.max_completion_tokens is not None:
             fields["max_tokens"] = request.max_completion_tokens
         self._settle_max_tokens(request, fields, self._default_max_tokens)
@@ -179,11 +211,8 @@ class Translator:
         if "logit_bias" in fields:
             fields["logit_bias"] = {token: _clamped(bias) for token, bias in fields["logit_bias"].items()}
         fields["structured_outputs"] = _constraint(request)
-        params = SamplingParams(
+        return SamplingParams(
             **self._defaults | fields,
             extra_args=request.vllm_xargs,
             output_kind=RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY,
         )
-        if isinstance(request, ChatRequest) and params.structured_outputs and _constraints(request):
-            params.structured_outputs = answer_or_calls(request, params.structured_outputs)
-        return params

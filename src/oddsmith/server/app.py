@@ -18,6 +18,9 @@ from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
 from oddsmith.protocol.embeddings import EmbeddingList, EmbeddingRequest
+from oddsmith.protocol.decisions import Decision, DecisionsRequest
+from oddsmith.protocol.responses_api import shapes
+from oddsmith.protocol.responses_api.request import ResponsesRequest
 from oddsmith.server.access import AccessMiddleware
 from oddsmith.server.admin import add_admin_routes
 from oddsmith.server.body import LimitedRoute
@@ -57,6 +60,14 @@ class _Routes:
         self._service.add_template_defaults(body)
         return self._deliver(body, self._service.generate(body, request_id))
 
+    async def create_response(self, body: ResponsesRequest, request_id: RequestId = None) -> Response:
+        self._service.add_template_defaults(body)
+        return self._deliver(body, self._service.generate(body, request_id))
+
+    async def decisions(self, body: DecisionsRequest) -> Response:
+        self._service.add_template_defaults(body)
+        return self._deliver(body, self._service.decide(body))
+
     async def loglikelihood(self, body: requests.LoglikelihoodRequest, request_id: RequestId = None) -> Response:
         return self._deliver(body, self._service.score(body, request_id))
 
@@ -78,7 +89,7 @@ class _Routes:
             else:
                 self._service.add_template_defaults(body)
                 chat = self._service.translator.render(body, body.messages or [])
-                tokens = self._service.limits.encode(chat.text, body.add_special_tokens is True, "messages")
+                tokens = self._service.limits.encode(chat, body.add_special_tokens is True, "messages")
             pieces = self._tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
             return {
                 "count": len(tokens),
@@ -159,6 +170,8 @@ def build_app(service: Service) -> FastAPI:
     guarded.post("/v1/chat/completions", response_model=responses.ChatCompletion, responses=_STREAMS)(
         routes.chat_completions
     )
+    guarded.post("/v1/responses", response_model=shapes.Response, responses=_STREAMS)(routes.create_response)
+    guarded.post("/v1/decisions", response_model=Decision)(routes.decisions)
     guarded.post("/v1/loglikelihood", response_model=responses.LoglikelihoodList)(routes.loglikelihood)
     guarded.post("/v1/surprisal", response_model=responses.SurprisalList)(routes.surprisal)
     guarded.post("/v1/embeddings", response_model=EmbeddingList)(routes.embeddings)

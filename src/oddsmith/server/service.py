@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from functools import cached_property
@@ -16,14 +16,18 @@ from oddsmith.base.json_data import JsonObject
 from oddsmith.decoding.request import Request
 from oddsmith.engine.fingerprint import with_adapter
 from oddsmith.errors import EnginePausedError, GenerationError, InvalidRequestError
+from oddsmith.frontend.chat import EFFORT_VARIABLES
 from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
+from oddsmith.protocol.decisions import Decisions, DecisionsRequest
+from oddsmith.protocol.replies import Reply, envelope, usage
+from oddsmith.protocol.requests import CompletionRequest, Conversation, ModelRequest, TemplateFields
+from oddsmith.protocol.responses_api.request import ResponsesRequest
+from oddsmith.protocol.routes import reply_to
+from oddsmith.protocol.translate import AnyGeneration, Translator, in_the_words_of
 from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest, about_input
-from oddsmith.protocol.replies import Reply, envelope, reply_to, usage
-from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation, ModelRequest
-from oddsmith.protocol.translate import Translator, in_the_words_of
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.server.errors import busy, error_body
 from oddsmith.server.metrics import Meter, Metrics
@@ -48,8 +52,12 @@ def _json_logprobs(request: Request, prompt_copies: int) -> int:
     return entries
 
 
-def _event(body: object) -> bytes:
-    return b"data: " + orjson.dumps(body) + b"\n\n"
+def _encoded(reply: Reply, chunks: Iterable[JsonObject]) -> bytes:
+    def event(chunk: JsonObject) -> bytes:
+        name = f"event: {chunk['type']}\n" if reply.names_events else ""
+        return name.encode() + b"data: " + orjson.dumps(chunk) + b"\n\n"
+
+    return b"".join(map(event, chunks))
 
 
 class Service:
@@ -67,8 +75,11 @@ class Service:
             defaults = Conversation(chat_template_kwargs=settings.default_chat_template_kwargs)
             self.translator.render(defaults, [{"role": "user", "content": "Hello"}])
 
-    def add_template_defaults(self, body: Conversation) -> None:
+    def add_template_defaults(self, body: TemplateFields | DecisionsRequest) -> None:
+        """A request's reasoning effort outranks a default that switches thinking on or off."""
         if defaults := self.settings.default_chat_template_kwargs:
+            if _sets_effort(body):
+                defaults = {name: value for name, value in defaults.items() if name not in EFFORT_VARIABLES}
             body.chat_template_kwargs = defaults | (body.chat_template_kwargs or {})
 
     async def off_the_loop(self, work: Callable[[], _Result]) -> _Result:
@@ -77,10 +88,10 @@ class Service:
     def _envelope(self, request_id: str | None, model: str | None) -> JsonObject:
         return envelope(self.engine.fingerprint, request_id or uuid.uuid4().hex, model or self.names[0])
 
-    def _check_fan_out(self, sequences: int, param: str) -> None:
+    def _check_fan_out(self, sequences: int, param: str, counted: str = "prompts times samples") -> None:
         if sequences > (limit := self.settings.max_sequences_per_request):
             raise InvalidRequestError(
-                f"The request has {sequences} sequences (prompts times samples), over the limit of {limit} "
+                f"The request has {sequences} sequences ({counted}), over the limit of {limit} "
                 "(--max-sequences-per-request).",
                 param,
             )
@@ -89,8 +100,8 @@ class Service:
         """Under the adapter that the body names."""
         return self.engine.admit(under_adapter(asks, self.body_checker.lora_request(body)), tokenization)
 
-    def _admit(self, body: CompletionRequest | ChatRequest, id: str) -> tuple[list[Request], int]:
-        """The requests for the engine, and how many logprobs their JSON could hold."""
+    def _admit(self, body: AnyGeneration, about: JsonObject) -> tuple[list[Request], int, Reply]:
+        """The requests for the engine, how many logprobs their JSON could hold, and what will write it."""
         with in_the_words_of(body):
             translated = self.translator.translate(body)
             params = translated.params
@@ -100,21 +111,25 @@ class Service:
             requests = self.admit(body, translated.asks, translated.tokenization)
             entries = self._checked_json_logprobs(body, requests)
         if self.settings.enable_log_requests:
-            _log.info("Request %s: %r with %r", shown(id), translated.prompts, params)
-        return requests, entries
+            _log.info("Request %s: %r with %r", shown(about["id"]), translated.prompts, params)
+        reply = reply_to(body, translated, about, self.tokenizer, self.settings.return_tokens_as_token_ids)
+        return requests, entries, reply
 
-    def _checked_json_logprobs(self, body: CompletionRequest | ChatRequest, requests: list[Request]) -> int:
+    def _checked_json_logprobs(self, body: AnyGeneration, requests: list[Request]) -> int:
         copies = 1
         if isinstance(body, CompletionRequest):
             # Each choice repeats the prompt's scores, and does so twice under echo.
             copies = requests[0].params.n * (2 if body.echo else 1)
         entries = sum(_json_logprobs(request, copies) for request in requests)
+        if isinstance(body, ResponsesRequest):  # The text has its own, beside those of all tokens.
+            entries *= 2
         if body.logprobs_format == "base64":
             entries //= 15  # That much smaller, value for value.
         # The ids of a sampling mask are as small.
         entries += sum(request.params.n * request.max_tokens * request.mask_width for request in requests) // 15
         if entries > (limit := self.settings.max_json_logprobs):
-            advice = "" if body.logprobs_format == "base64" else ', or set logprobs_format to "base64"'
+            has_no_smaller = body.logprobs_format == "base64" or isinstance(body, ResponsesRequest)
+            advice = "" if has_no_smaller else ', or set logprobs_format to "base64"'
             advice += ", or set top_k to bound the sampling masks" if requests[0].mask_width else ""
             raise InvalidRequestError(
                 f"The response could be the size of {entries} JSON logprobs, over the limit of {limit} "
@@ -164,26 +179,23 @@ class Service:
         finally:
             self._open_bytes -= size
 
-    async def generate(
-        self, body: CompletionRequest | ChatRequest, request_id: str | None
-    ) -> AsyncGenerator[bytes, None]:
+    async def generate(self, body: AnyGeneration, request_id: str | None) -> AsyncGenerator[bytes, None]:
         about = self._envelope(request_id or body.request_id, body.model)
-        requests, entries = await self.off_the_loop(lambda: self._admit(body, about["id"]))
-        reply = reply_to(body, about, self.tokenizer, self.settings.return_tokens_as_token_ids)
+        requests, entries, reply = await self.off_the_loop(lambda: self._admit(body, about))
         with self._reserving(requests, entries):
             if not body.stream:
                 outputs = await self._final_outputs(requests, about)
                 yield await asyncio.to_thread(lambda: orjson.dumps(reply.whole(outputs)))
                 return
-            yield b""  # Admitted, so the stream may start.
+            yield _encoded(reply, reply.first_chunks())  # Admitted, so the stream may start.
             try:
                 async with aclosing(self._outputs(requests, about)) as deltas:
                     async for index, delta in deltas:
                         yield await _events(reply, index, delta, requests[index])
                 ending = list(reply.last_chunks())
             except Exception as error:
-                ending = [error_body(error)]
-            yield b"".join(map(_event, ending)) + b"data: [DONE]\n\n"
+                ending = list(reply.failure_chunks(error_body(error)))
+            yield _encoded(reply, ending) + (b"" if reply.names_events else b"data: [DONE]\n\n")
 
     @cached_property
     def _scoring(self) -> ScoringTranslator:
@@ -233,6 +245,26 @@ class Service:
             outputs = await self._final_outputs(requests, about)
             yield await asyncio.to_thread(lambda: orjson.dumps(EmbeddingReply(body, about).whole(outputs)))
 
+    def _admit_questions(self, body: DecisionsRequest, about: JsonObject) -> tuple[Decisions, list[Request]]:
+        with in_the_words_of(body):
+            self.translator.check_variables(body.chat_template_kwargs)
+            decisions = Decisions(body, about, self.tokenizer, self.engine.config.context_length)
+            self._check_fan_out(decisions.sequences, "questions", "one for each spelling of each option")
+            return decisions, self.admit(body, decisions.asks(self._scorer))
+
+    async def decide(self, body: DecisionsRequest) -> AsyncGenerator[bytes, None]:
+        about = self._envelope(None, body.model)
+        decisions, requests = await self.off_the_loop(lambda: self._admit_questions(body, about))
+        with self._reserving(requests, 0):
+            outputs = await self._final_outputs(requests, about)
+            yield await asyncio.to_thread(lambda: orjson.dumps(decisions.whole(outputs)))
+
+
+def _sets_effort(body: TemplateFields | DecisionsRequest) -> bool:
+    if isinstance(body, ResponsesRequest):
+        return bool(body.reasoning and body.reasoning.effort)
+    return not isinstance(body, Conversation) or bool(body.reasoning_effort)  # A decision is made without thinking.
+
 
 def _was_aborted_unstarted(output: RequestOutput) -> bool:
     is_aborted = any(one.finish_reason == "abort" for one in output.outputs)
@@ -247,10 +279,10 @@ def _fan_out_field(params: SamplingParams) -> str:
 
 async def _events(reply: Reply, index: int, delta: RequestOutput, request: Request) -> bytes:
     def write() -> bytes:
-        return b"".join(map(_event, reply.chunks(index, delta)))
+        return _encoded(reply, reply.chunks(index, delta))
 
     tokens = sum(len(new.token_ids) for new in delta.outputs)
     entries = tokens * request.report.entries_per_position if request.report else 0
-    if request.prompt_report or entries > _LOGPROBS_WORTH_A_THREAD:
+    if request.prompt_report or max(entries, tokens) > _LOGPROBS_WORTH_A_THREAD:
         return await asyncio.to_thread(write)
     return write()

@@ -17,9 +17,10 @@ class TokenLimits:
         self._tokenizer, self._max_model_len = tokenizer, max_model_len
         self._most_tokens = max_tokenize_tokens or max(2 * max_model_len, _LEAST_DEFAULT_TOKENS)
 
-    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+    def encode(self, prompt: str | ChatPrompt, add_special_tokens: bool, param: str) -> list[int]:
+        text, marked = (prompt, prompt) if isinstance(prompt, str) else (prompt.text, prompt.marked)
         self._check_text(text, param)
-        tokens = self._tokenizer.encode(text, add_special_tokens)
+        tokens = self._tokenizer.encode_marked(marked, add_special_tokens)
         self.check_tokens(tokens, param)
         return tokens
 

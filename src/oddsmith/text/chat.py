@@ -14,6 +14,7 @@ from oddsmith.base.files import read_text
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.text.fitting import fit
 from oddsmith.text.messages import Chat, read_chat
+from oddsmith.text.replies.syntax import CallSyntax
 
 if TYPE_CHECKING:
     import jinja2
@@ -30,20 +31,34 @@ def read_template(template: object) -> str:
     return source if "{" in source else check.refuse("chat_template", source, "a Jinja template, or a file with one")
 
 
-def render_chat(template: str | Mapping[str, str] | None, conversation: object, variables: Mapping[str, Any]) -> str:
+def choose_template(templates: str | Mapping[str, str] | None, tools: object) -> str:
+    """A model may have one for tools, beside its default."""
+    if isinstance(templates, Mapping):
+        return templates.get("tool_use" if tools and "tool_use" in templates else "default") or ""
+    return templates or ""
+
+
+def render_chat(
+    template: str,
+    conversation: object,
+    variables: Mapping[str, Any],
+    syntax: CallSyntax,
+    mark: Callable[[Any], Any] | None,
+) -> str:
+    """`mark` is applied to the messages and the tools, once they have been read."""
     variables = {"tools": None, "documents": None, "add_generation_prompt": False, **variables}
     continues = check.boolean("continue_final_message", variables.pop("continue_final_message", False))
     if check.boolean("add_generation_prompt", variables["add_generation_prompt"]) and continues:
         raise InvalidRequestError("continue_final_message needs add_generation_prompt=False.", "continue_final_message")
     content_format = variables.pop("content_format", "auto")
     check.one_of("chat_template_content_format", content_format, _AS_PARTS)
-    if isinstance(template, Mapping):
-        template = template.get("tool_use" if variables["tools"] and "tool_use" in template else "default")
     if not template:
         raise InvalidRequestError(
             "This model has no chat template. Pass chat_template, or give it a plain prompt.", "chat_template"
         )
-    chat = read_chat(conversation, variables["tools"])
+    chat = read_chat(conversation, variables["tools"], syntax)
+    if mark:
+        chat = chat._replace(messages=mark(chat.messages), tools=mark(chat.tools))
     if variables["documents"] and "documents" not in template:
         raise InvalidRequestError(
             "This model's chat template does not use documents. Put them in a message.", "documents"
@@ -84,7 +99,29 @@ def _render(template: "jinja2.Template", variables: Mapping[str, object], as_par
     try:
         return template.render({**variables, "messages": messages, "tools": chat.tools})
     except Exception as error:  # A template is a program, and can fail in any way.
-        raise InvalidRequestError(f"The chat template refused the messages: {first_line(error)}", "messages") from error
+        reason = first_line(error).encode(errors="replace").decode()
+        raise InvalidRequestError(f"The chat template refused the messages: {reason}", "messages") from error
+
+
+@functools.lru_cache(maxsize=16)
+def literal_text(template: str) -> str:
+    """All that a template may write of itself, without its comments and its code."""
+    from jinja2 import nodes
+
+    tree = _parsed(template)
+    strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+    return "\0".join([*(node.data for node in tree.find_all(nodes.TemplateData)), *strings])
+
+
+@functools.lru_cache(maxsize=16)
+def variables_of(template: str) -> frozenset[str]:
+    from jinja2 import nodes
+
+    return frozenset(node.name for node in _parsed(template).find_all(nodes.Name))
+
+
+def _parsed(template: str) -> "jinja2.nodes.Template":
+    return compile_template(template).environment.parse(template)
 
 
 @functools.lru_cache(maxsize=16)

@@ -24,7 +24,7 @@ class _MarkedChat:
         self._parts: dict[str, tuple[str, str]] = {}
         """For each mark, the field and the part that it stands for."""
         messages = [self._message(index, message) for index, message in enumerate(chat.messages)]
-        self.chat = Chat(messages, chat.tools and list(map(self._tool, chat.tools)))
+        self.chat = chat._replace(messages=messages, tools=chat.tools and list(map(self._tool, chat.tools)))
 
     def _mark(self, field: str, part: str) -> str:
         mark = f"{_MARK_START}{len(self._parts):08}"

@@ -7,7 +7,10 @@ from typing import NamedTuple, NoReturn
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.errors import InvalidRequestError
+from oddsmith.text.replies.syntax import CallSyntax
 
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+"""Each template reads one of these."""
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
 
 
@@ -16,15 +19,17 @@ class Chat(NamedTuple):
 
     messages: list[JsonObject]
     tools: list[JsonObject] | None
+    syntax: CallSyntax
+    """For calls that the template cannot write."""
 
 
-def read_chat(conversation: object, tools: object) -> Chat:
+def read_chat(conversation: object, tools: object, syntax: CallSyntax) -> Chat:
     messages = [_message(message) for message in check.items("messages", conversation)]
     if not messages:
         check.refuse("messages", messages, "a list of at least one message")
     if tools is None:
-        return Chat(messages, None)
-    return Chat(messages, [check.mapping("tools", tool) for tool in check.items("tools", tools)])
+        return Chat(messages, None, syntax)
+    return Chat(messages, [check.mapping("tools", tool) for tool in check.items("tools", tools)], syntax)
 
 
 def _message(given: object) -> JsonObject:
@@ -36,10 +41,12 @@ def _message(given: object) -> JsonObject:
     if "function_call" in message:  # The older form of a call.
         calls.append({"type": "function", "function": message.pop("function_call")})
     is_empty_reply = message["role"] == "assistant" and "content" in given
-    if not (calls or is_empty_reply or message.keys() & {"content", "refusal"}):
+    if not (calls or is_empty_reply or message.keys() & {"content", "refusal", *REASONING_KEYS}):
         check.refuse("messages", given, 'dicts with a "role" and a "content"')
     message["content"] = message_text(message)
     message.pop("refusal", None)
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message |= dict.fromkeys(REASONING_KEYS, check.text("messages", reasoning))
     return {**message, "tool_calls": list(map(_tool_call, calls))} if calls else message
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.text.messages import Chat, function_of, with_function
-from oddsmith.text.tools import call_frame
 
 Rewrite = Callable[[Chat], Chat]
 _OTHER_NAMES = {"developer": "system", "function": "tool"}
@@ -108,10 +107,16 @@ def _arguments_as_text(message: JsonObject) -> list[JsonObject]:
     return [{**message, "tool_calls": calls} if calls else message]
 
 
-@_for_each_message
-def _calls_as_text(message: JsonObject) -> list[JsonObject]:
-    calls = [_arguments_text(call).join(call_frame(call["function"]["name"])) for call in message.get("tool_calls", ())]
-    return [{**_without_calls(message), "content": "\n".join(filter(None, [message["content"], *calls]))}]
+def _calls_as_text(chat: Chat) -> Chat:
+    def rewritten(message: JsonObject) -> JsonObject:
+        if "tool_calls" not in message:
+            return message
+        functions = [call["function"] for call in message["tool_calls"]]
+        _as_json("messages", functions)  # Refuses what cannot be written.
+        calls = chat.syntax.write((function["name"], function["arguments"]) for function in functions)
+        return {**_without_calls(message), "content": "\n".join(filter(None, [message["content"], calls]))}
+
+    return chat._replace(messages=list(map(rewritten, chat.messages)))
 
 
 def _tools_as_text(chat: Chat) -> Chat:
@@ -120,11 +125,12 @@ def _tools_as_text(chat: Chat) -> Chat:
         return chat
     listing = "\n".join(_as_json("tools", tool) for tool in chat.tools)
     text = f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, write:\n"
-    guide = {"role": "system", "content": text + "{...}".join(call_frame("..."))}
+    arguments = "{...}" if chat.syntax.argument is None else {"...": "..."}
+    guide = {"role": "system", "content": text + chat.syntax.write([("...", arguments)])}
     first, *rest = _calls_as_text(chat).messages
     if first["role"] == "system":
-        return Chat([{**first, "content": f"{first['content']}\n\n{guide['content']}"}, *rest], None)
-    return Chat([guide, first, *rest], None)
+        return Chat([{**first, "content": f"{first['content']}\n\n{guide['content']}"}, *rest], None, chat.syntax)
+    return Chat([guide, first, *rest], None, chat.syntax)
 
 
 @_for_each_message

@@ -11,7 +11,8 @@ import tokenizers
 
 from oddsmith.base import checks as check
 from oddsmith.errors import ModelLoadError, first_line
-from oddsmith.text.chat import render_chat
+from oddsmith.text.chat import choose_template, render_chat
+from oddsmith.text.replies.formats import ReplyFormats
 
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -34,6 +35,12 @@ def _read(file: Path) -> tokenizers.Tokenizer:
         raise ModelLoadError(f"{file} is not a tokenizer ({first_line(error)}). Download it again.") from error
 
 
+def _encode_within(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    """Behind a line break, so that SentencePiece puts no space first, unless the two would share a token."""
+    lead, led, alone = tokenizer.encode_batch_fast(["\n", "\n" + text, text], add_special_tokens=False)
+    return list(led.ids[len(lead) :] if led.ids[: len(lead)] == lead.ids else alone.ids)
+
+
 class Tokenizer:
     """Has the methods of a Transformers tokenizer that vLLM scripts commonly call."""
 
@@ -49,7 +56,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self.chat_template = chat_template
         self._added = self._tokenizer.get_added_tokens_decoder()
-        self._special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         named = {name: config.get(name) for name in _SPECIAL_NAMES}
         named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
         self._named = {name: token for name, token in named.items() if isinstance(token, str)}
@@ -60,6 +67,7 @@ class Tokenizer:
         settings = json.loads(decoder.__getstate__()) if decoder else {}
         self._decoders = {step.get("type") for step in settings.get("decoders", [settings])}
         self._bytes: dict[int, bytes] = {}
+        self.reply_formats = ReplyFormats(self.added_ids(special=True), self.added_ids(special=False), dict(config))
 
     def _named_token(self, name: str, config: Mapping[str, object]) -> tuple[str | None, int | None]:
         """GPT-2, for one, gives only an id, in the model's own config. A null, as in Qwen's, outranks that."""
@@ -106,9 +114,39 @@ class Tokenizer:
 
     def apply_chat_template(self, conversation: object, *, tokenize: bool = True, **options: Any) -> Any:
         """The conversation as token ids, or as text. Other keywords are variables of the template."""
-        template = options.pop("chat_template", None) or self.chat_template
-        text = render_chat(template, conversation, {**self._named, **options})
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        template = choose_template(options.pop("chat_template", None) or self.chat_template, options.get("tools"))
+        marked = self.render_marked(template, conversation, options)
+        return self.encode_marked(marked) if tokenize else self.reply_formats.marks.unmarked(marked)
+
+    def render_marked(self, template: str, conversation: object, options: Mapping[str, Any]) -> str:
+        """If control tokens are sanitized, those that the template did not write are marked as text."""
+        variables, format = dict(options), self.reply_formats.for_template(template)
+        sanitizes = variables.pop("sanitize_control_tokens", self.reply_formats.sanitizes)
+        mark = format.controls.mark_within if check.boolean("sanitize_control_tokens", sanitizes) else None
+        variables = self._named | (mark(variables) if mark else variables)
+        text = render_chat(template, conversation, variables, format.calls_in_prompts, mark)
+        return self.reply_formats.marks.mended(text) if mark else check.text("prompt", text)
+
+    def encode_marked(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Marked spellings are encoded apart from their neighbours, as in Transformers."""
+        (start, _), *pieces = self.reply_formats.marks.pieces(text)
+        if not pieces:
+            return self.encode(start, add_special_tokens)
+        ids = self.encode(start, add_special_tokens=False)
+        for piece, is_spelling in pieces:
+            tokenizer = self._without_added_tokens if is_spelling else self._tokenizer
+            own = _encode_within(tokenizer, check.text("prompt", piece))
+            is_token = is_spelling and self._tokenizer.token_to_id(piece) in own  # The vocabulary itself can have it.
+            ids += self.spell_bytes(piece.encode()) if is_token else own
+        framed, plain = self.encode("a", add_special_tokens), self.encode("a", add_special_tokens=False)
+        at = framed.index(plain[0])
+        return [*framed[:at], *ids, *framed[at + len(plain) :]]
+
+    @cached_property
+    def _without_added_tokens(self) -> tokenizers.Tokenizer:
+        plain = tokenizers.Tokenizer(self._tokenizer.model)
+        plain.normalizer, plain.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        return plain
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, which need not be whole characters. Empty for an unknown id."""
@@ -121,7 +159,7 @@ class Tokenizer:
         piece: str | None = self._tokenizer.id_to_token(token)
         if piece is None:
             return b""
-        if token in self._special_ids:
+        if token in self.special_ids:
             return piece.encode()
         if "ByteLevel" in self._decoders:
             is_bytes = token not in self._added and all(character in _BYTE_OF_CHARACTER for character in piece)
@@ -133,7 +171,7 @@ class Tokenizer:
         return str(decoder.decode(["a", piece])[1:] if decoder else f" {piece}").encode()
 
     def visible_bytes(self, token: int) -> bytes:
-        return b"" if token in self._special_ids else self.token_bytes(token)
+        return b"" if token in self.special_ids else self.token_bytes(token)
 
     @cached_property
     def spaced_ids(self) -> frozenset[int]:

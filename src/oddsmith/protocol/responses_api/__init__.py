@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as a translation to and from a chat. Nothing is stored."""

@@ -1,0 +1,1 @@
+"""A model's reply as thinking, an answer and tool calls."""
