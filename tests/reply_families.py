@@ -54,7 +54,9 @@ FAMILIES = {
         "<|tool> <tool|> <|think|>",
         stops="<|tool_response>",
     ),
-    "gpt_oss": Family("gptoss", "<|return|> <|start|> <|end|> <|channel|> <|message|> <|constrain|> <|call|>", stops="<|call|>"),
+    "gpt_oss": Family(
+"gptoss", "<|return|> <|start|> <|end|> <|channel|> <|message|> <|constrain|> <|call|>", stops="<|call|>"
+),
     "lfm2": Family("lfm2_2_5_v3", _CHATML, "<think> </think> <|tool_call_start|> <|tool_call_end|>"),
     "glm": Family(
         "glm4_7",
@@ -153,12 +155,16 @@ def spelled(text):
 
 def function(name, properties, required=(), **fields):
     parameters = {"type": "object", "properties": properties, "required": list(required)}
-    return {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": parameters, **fields}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "Does it.", "parameters": parameters, **fields},
+    }
 
 
 WEATHER = function("weather", {"city": {"type": "string"}, "days": {"type": "integer"}}, ["city"])
 NOTE = function(
-    "note", {"code": {"type": "string"}, "tags": {"type": "array", "items": {"type": "string"}}, "urgent": {"type": "boolean"}}
+    "note",
+    {"code": {"type": "string"}, "tags": {"type": "array", "items": {"type": "string"}}, "urgent": {"type": "boolean"}},
 )
 TOOLS = [WEATHER, NOTE]
 CALLS = [("weather", {"city": "Tromsø 🦉", "days": 2}), ("note", {"code": "7", "tags": ["a", "b c"], "urgent": True})]

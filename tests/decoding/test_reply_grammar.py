@@ -10,7 +10,19 @@ import numpy as np
 import pydantic
 import pytest
 from reply_families import (
-    CALLS, FAMILIES, TOOLS, VOCAB_SIZE, essence, function, ours, parsed, prompt_for, replies, saying, spelled, stop_ids,
+    CALLS,
+    FAMILIES,
+    TOOLS,
+    VOCAB_SIZE,
+    essence,
+    function,
+    ours,
+    parsed,
+    prompt_for,
+    replies,
+    saying,
+    spelled,
+    stop_ids,
     written,
 )
 

@@ -2,9 +2,7 @@
 
 import base64
 import dataclasses
-import itertools
 import json
-import random
 
 import jsonschema
 import numpy as np

@@ -6,8 +6,24 @@ import random
 
 import pytest
 from reply_families import (
-    CALLS, FAMILIES, FOLDER, ONE_CALL_A_REPLY, QUESTION, TOOLS, essence, ours, ours_with, parsed, prompt_for, replies,
-    saying, spelled, stop_ids, template_of, theirs, written,
+    CALLS,
+    FAMILIES,
+    FOLDER,
+    ONE_CALL_A_REPLY,
+    QUESTION,
+    TOOLS,
+    essence,
+    ours,
+    ours_with,
+    parsed,
+    prompt_for,
+    replies,
+    saying,
+    spelled,
+    stop_ids,
+    template_of,
+    theirs,
+    written,
 )
 from trl import chat_template_utils as trl
 
@@ -39,7 +55,9 @@ def test_two_calls_and_their_results_render_as_in_transformers(name):
     for calls in [[call] for call in CALLS] if name in ONE_CALL_A_REPLY else [CALLS]:
         history.append(message := saying("", calls, "Look it up."))
         for call in message["tool_calls"]:
-            history.append({"role": "tool", "tool_call_id": call["id"], "content": f"{call['function']['name']} is done"})
+            history.append(
+                {"role": "tool", "tool_call_id": call["id"], "content": f"{call['function']['name']} is done"}
+            )
     options = {"tools": TOOLS, "add_generation_prompt": True}
     expected = theirs(name).apply_chat_template(history, return_dict=False, **options)
 
@@ -89,7 +107,7 @@ def test_any_tokens_stream_as_they_parse_whole(name):
         ids = []
         for source in rng.choices(sources, k=3):
             start = rng.choice([0, rng.randrange(len(source))])
-            ids += source[start : rng.choice([None, rng.randrange(len(source))])] + [rng.randrange(2, len(tokenizer))]
+            ids += [*source[start : rng.choice([None, rng.randrange(len(source))])], rng.randrange(2, len(tokenizer))]
         ending = rng.choice(["stop", "length"])
         whole = parsed(tokenizer, prompt, ids, ending=ending)
         assert parsed(tokenizer, prompt, ids, range(1, len(ids)), ending) == whole
@@ -160,7 +178,10 @@ def test_a_call_that_is_cut_short_is_no_call():
 
 def test_parts_name_their_tokens():
     ids = written("qwen3", saying("It rains, 🦉.", CALLS[:1], "Cold."))
-    spans = [ours("qwen3").decode(ids[part.tokens.start : part.tokens.stop]) for part in parsed(ours("qwen3"), prompt_for("qwen3"), ids)]
+    spans = [
+        ours("qwen3").decode(ids[part.tokens.start : part.tokens.stop])
+        for part in parsed(ours("qwen3"), prompt_for("qwen3"), ids)
+    ]
     assert spans[:2] == ["\nCold.\n", "It rains, 🦉."]
     assert spans[2].strip() == '<tool_call>\n{"name": "weather", "arguments": {"city": "Tromsø 🦉", "days": 2}}'
 
@@ -186,7 +207,11 @@ def test_no_effort_leaves_every_template_at_its_answer():
     for file in FOLDER.glob("*.jinja"):
         if file.stem.startswith(("qwen3", "gemma4.", "gptoss", "mistral_m", "glm4")) and "training" not in file.stem:
             options = {"chat_template": file.read_text(), "add_generation_prompt": True}
-            turn = chat_prompt(ours("qwen3_as_text"), QUESTION, None, {"reasoning_effort": "none"}, **options).at_answer().turn
+            turn = (
+                chat_prompt(ours("qwen3_as_text"), QUESTION, None, {"reasoning_effort": "none"}, **options)
+                .at_answer()
+                .turn
+            )
             assert (turn.stage is not Stage.THINKING, turn.may_think) == (True, False), file.stem
 
 

@@ -82,7 +82,7 @@ def batch(
     fields = options.sampling_fields(sampling)
     args = EngineArgs(model, seed=fields.pop("seed", None), **engine)
     flags: dict[Task, bool] = {"score": score, "classify": classify, "surprisal": surprisal, "embed": embed}
-    task = next((task for task, is_set in flags.items() if is_set), "generate")
+    task: Task = next((task for task, is_set in flags.items() if is_set), "generate")
     recipe = Recipe(task, fields, column, chat, system, label, template, task_kwargs or None)
     if labels is not None:
         recipe.labels = options.parse_json("labels", labels)

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from oddsmith.decoding.schemas import schema_source
 from oddsmith.base.json_data import JsonObject
+from oddsmith.decoding.schemas import schema_source
 from oddsmith.sampling_params import StructuredOutputsParams
 from oddsmith.text.control_tokens import ControlTokens
 

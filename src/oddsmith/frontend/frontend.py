@@ -142,7 +142,9 @@ class Frontend:
         params = settings.params
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **tokenization}
         text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
-        ids, healed = self._compiler.healer.back_up(ids, settings.stop_tokens) if params.token_healing else (ids, [])
+        framing = self._framing(ask.prompt, ids, params)
+        stop_tokens = self._stop_tokens(params, framing)
+        ids, healed = self._compiler.healer.back_up(ids, stop_tokens) if params.token_healing else (ids, [])
         room = self._config.context_length - len(ids)
         max_tokens = room if params.max_tokens is None else min(room, int(params.max_tokens))
         if shortage := self._config.cache_shortage(len(ids), max_tokens):
@@ -150,7 +152,6 @@ class Frontend:
             max_tokens = self._config.max_model_len - len(ids)
             if max_tokens < 1 or params.use_beam_search:
                 raise InvalidRequestError(shortage, "prompt" if max_tokens < 1 else "max_tokens")
-        framing = self._framing(ask.prompt, ids, params)
         return Request(
             id=next(self._ids),
             caller=caller,
@@ -163,7 +164,7 @@ class Frontend:
             priority=check.priority(ask.priority),
             max_tokens=max_tokens,
             cache_shortage=shortage,
-            stop_tokens=self._stop_tokens(params, framing),
+            stop_tokens=stop_tokens,
             report=settings.report,
             prompt_report=settings.prompt_report,
             adapter=chosen.adapter if chosen else None,

@@ -17,8 +17,8 @@ from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.errors import InvalidRequestError, OddsmithError
 from oddsmith.protocol import requests, responses
-from oddsmith.protocol.embeddings import EmbeddingList, EmbeddingRequest
 from oddsmith.protocol.decisions import Decision, DecisionsRequest
+from oddsmith.protocol.embeddings import EmbeddingList, EmbeddingRequest
 from oddsmith.protocol.responses_api import shapes
 from oddsmith.protocol.responses_api.request import ResponsesRequest
 from oddsmith.server.access import AccessMiddleware

@@ -44,7 +44,7 @@ class ScoringTranslator:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, limits: TokenLimits, variables: JsonObject) -> None:
         """`variables` are the chat template's defaults."""
         self._tokenizer, self._limits, self._variables = tokenizer, limits, variables
-        self._scorer, self._surprisal = Scorer(config, tokenizer), SurprisalScorer(config, tokenizer)
+        self.scorer, self._surprisal = Scorer(config, tokenizer), SurprisalScorer(config, tokenizer)
 
     def entries(self, body: ScoringRequest) -> Iterator[Entry]:
         if isinstance(body, LoglikelihoodRequest):
@@ -64,7 +64,7 @@ class ScoringTranslator:
     def _passage(self, entry: Pair | ScoredChat, temperature: float) -> Entry:
         if isinstance(entry, Pair):
             self._limits.check_scored(entry.context, entry.continuation)
-            passage = self._scorer.pair(entry.context, entry.continuation)
+            passage = self.scorer.pair(entry.context, entry.continuation)
         else:
             variables = self._variables | (entry.chat_template_kwargs or {})
 
@@ -72,5 +72,5 @@ class ScoringTranslator:
                 return chat_prompt(self._tokenizer, messages, variables, **options)
 
             self._limits.check_scored(render(entry.messages).text)
-            passage = self._scorer.conversation(render, entry.messages, entry.turns)
+            passage = self.scorer.conversation(render, entry.messages, entry.turns)
         return Entry(passage.asks(temperature=temperature), lambda outputs: dataclasses.asdict(passage.read(outputs)))

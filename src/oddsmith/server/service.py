@@ -20,14 +20,14 @@ from oddsmith.frontend.chat import EFFORT_VARIABLES
 from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.outputs import RequestOutput
+from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.decisions import Decisions, DecisionsRequest
+from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest, about_input
 from oddsmith.protocol.replies import Reply, envelope, usage
 from oddsmith.protocol.requests import CompletionRequest, Conversation, ModelRequest, TemplateFields
 from oddsmith.protocol.responses_api.request import ResponsesRequest
 from oddsmith.protocol.routes import reply_to
 from oddsmith.protocol.translate import AnyGeneration, Translator, in_the_words_of
-from oddsmith.protocol.body_checker import BodyChecker
-from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest, about_input
 from oddsmith.sampling_params import SamplingParams
 from oddsmith.server.errors import busy, error_body
 from oddsmith.server.metrics import Meter, Metrics
@@ -250,7 +250,7 @@ class Service:
             self.translator.check_variables(body.chat_template_kwargs)
             decisions = Decisions(body, about, self.tokenizer, self.engine.config.context_length)
             self._check_fan_out(decisions.sequences, "questions", "one for each spelling of each option")
-            return decisions, self.admit(body, decisions.asks(self._scorer))
+            return decisions, self.admit(body, decisions.asks(self._scoring.scorer))
 
     async def decide(self, body: DecisionsRequest) -> AsyncGenerator[bytes, None]:
         about = self._envelope(None, body.model)

@@ -13,9 +13,9 @@ from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject, json_safe, without_nulls
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.readers import Reader, Record, as_python, format_of
+from oddsmith.data.recipe import Recipe
 from oddsmith.data.row_params import as_text, nested_cell
 from oddsmith.data.schema import ERROR, Row, kept_name, output_types, read_provenance, sidecar
-from oddsmith.data.recipe import Recipe
 from oddsmith.data.tasks import TaskMaker
 from oddsmith.data.worker import row_seed
 from oddsmith.decoding.claims import with_claims

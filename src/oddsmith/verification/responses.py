@@ -15,8 +15,9 @@ from oddsmith.engine.fingerprint import arithmetic_version_in, with_adapter
 from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.outputs import RequestOutput
-from oddsmith.protocol.replies import envelope, reply_to
+from oddsmith.protocol.replies import envelope
 from oddsmith.protocol.requests import ChatRequest, CompletionRequest, Conversation
+from oddsmith.protocol.routes import reply_to
 from oddsmith.protocol.translate import Translator
 from oddsmith.verification.checks import Check, ClaimedRow, Repeated, adapter_named, other_maker
 from oddsmith.verification.choices import Response, Vocabulary
@@ -87,7 +88,7 @@ class _Checker:
             echoed = len(admitted.prompt_ids) if asked.echo and isinstance(asked, CompletionRequest) else 0
             claims = [self._vocabulary.likely_ids(choice, echoed) for choice in own]
             requests.append(with_claims(admitted, claims, engine.config.vocab_size))
-        reply = reply_to(asked, envelope("", "", ""), engine.tokenizer, response.names_tokens_by_id)
+        reply = reply_to(asked, translated, envelope("", "", ""), engine.tokenizer, response.names_tokens_by_id)
 
         def judge(outputs: list[RequestOutput]) -> Repeated:
             whole = orjson.loads(orjson.dumps(reply.whole(outputs)))
