@@ -337,8 +337,9 @@ def _as_prompts(prompts: object) -> list[object]:
         return [prompts]
     listed = list(prompts)
     # The items of a tensor are tensors too, with no dimension.
-    is_one = listed and (isinstance(listed[0], numbers.Number) or getattr(listed[0], "ndim", None) == 0)
-    return [listed] if is_one else listed
+    first = listed[0] if listed else None
+    is_id = isinstance(first, numbers.Number) or (getattr(first, "ndim", None) == 0 and not isinstance(first, str))
+    return [listed] if is_id else listed
 
 
 def _as_prompts_or_chats(prompts: object) -> list[object]:

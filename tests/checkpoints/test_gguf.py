@@ -182,7 +182,7 @@ ONES = np.ones(4, np.float32)
         ({"general.architecture": "clip"}, {}, "mmproj"),
         ({"general.type": "adapter"}, {}, "LoRA adapter"),
         ({"general.type": "imatrix"}, {}, "importance matrix"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count.* = 8"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count = None"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
         ({"llama.attention.temperature_scale": 0.1}, {}, "llama.attention.temperature_scale"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version"),

@@ -27,7 +27,7 @@ def assert_refused(model, message, **options):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": None}, "model_type = None.*gpt2, llama"),
+        ({"model_type": None}, "model_type = None.*gpt2, .*llama"),
         ({"model_type": "unheard_of"}, "Neither Oddsmith nor Transformers"),
         ({"model_type": "mamba"}, "does not support Transformers' attention interface"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),

@@ -188,7 +188,7 @@ def test_a_failed_rows_odd_value_does_not_fail_its_block():
 @pytest.mark.parametrize(
     "fields",
     [
-        {"task_type": "embed"},
+        {"task_type": "rerank"},
         {"concurrency": (2, 1)},
         {"engine_kwargs": {"max_model_length": 5}},
         {"engine_kwargs": {"max_num_seqs": 0}},

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 from helpers import COMMAND, cli
 from jobs import run_job, write_jsonl
+from peft_adapters import save_adapter
 from serving import HELLO, strict_json
 
 from oddsmith import InvalidRequestError, verify
@@ -107,7 +108,12 @@ def test_the_file_chooses_no_code(tiny, made, tmp_path):
 
 @pytest.mark.parametrize(
     ("task", "recipe", "column"),
-    [("score", {"sampling": {"logprobs": 1}}, "perplexity"), ("classify", {"labels": [" a", " b"]}, "predicted_label")],
+    [
+        ("score", {"sampling": {"logprobs": 1}}, "perplexity"),
+        ("classify", {"labels": [" a", " b"]}, "predicted_label"),
+        ("classify", {"labels": {"a": [" a", " A"], "b": " b"}}, "total_probability"),
+        ("embed", {}, "embeddings"),
+    ],
 )
 def test_other_tasks(tiny, tmp_path, task, recipe, column):
     source = write_jsonl(tmp_path / "in.jsonl", [{"body": "The cat sat"}, {"body": "on the mat"}])
@@ -115,6 +121,20 @@ def test_other_tasks(tiny, tmp_path, task, recipe, column):
     assert verify(tiny, made).passed
     found = verify(tiny, edited(made, tmp_path, setting(1, column, to=lambda value: value * 2))).exact.first_difference
     assert (found.row, found.field) == ("Line 2", column)
+
+
+def test_a_template_is_filled_again(tiny, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"body": "The cat sat"}, {"body": "on the mat"}])
+    run_job(tiny, source, "generate", target=(made := tmp_path / "out.jsonl"), template="Q: {body}\nA:")
+    assert verify(tiny, made).passed
+    assert not verify(tiny, edited(made, tmp_path, setting(1, "body", to=str.upper))).passed
+
+
+def test_a_table_of_words_is_refused(tiny, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "The cat sat"}])
+    run_job(tiny, source, "surprisal", target=(made := tmp_path / "out.jsonl"))
+    with pytest.raises(InvalidRequestError, match="has a row for each word"):
+        verify(tiny, made)
 
 
 def test_a_folder_that_does_not_say_how_its_input_was_read(tiny, made, tmp_path):
@@ -163,3 +183,12 @@ def test_the_command(tiny, made, tmp_path):
     done = subprocess.run([*COMMAND, "verify", tiny, file, "--json"], capture_output=True)
     found = strict_json(done.stdout)["exact"]["first_difference"]
     assert (done.returncode, found["row"], found["position"], found["claimed"]) == (1, "Line 1", 5, "nan")
+
+
+def test_a_rows_adapter_must_be_given(tiny, tmp_path):
+    save_adapter(tiny, tmp_path / "tuned")
+    options = {"lora_modules": {"tuned": tmp_path / "tuned"}}
+    source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "The cat", "model": "tuned"}, {"prompt": "The cat"}])
+    run_job(tiny, source, sampling=SAMPLING, target=(made := tmp_path / "out.jsonl"), engine=options)
+    assert verify(tiny, made, **options).passed
+    assert verify(tiny, made).exact.differing_rows == 1

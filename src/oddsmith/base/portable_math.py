@@ -8,11 +8,12 @@ import decimal
 import functools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
-import numpy.typing as npt
+if TYPE_CHECKING:
+    import numpy.typing as npt
 
-from oddsmith.base.arrays import Doubles
+    from oddsmith.base.arrays import Doubles
 
 # With no traps, what is out of range becomes 0, an infinity or NaN.
 _DIGITS = decimal.Context(prec=28, rounding=decimal.ROUND_HALF_EVEN, Emin=-400, Emax=400, traps=[])
@@ -45,11 +46,13 @@ def log_sum_exp(values: Sequence[float]) -> float:
     peak = max(values)
     if math.isinf(peak):
         return peak
-    return peak + log(math.fsum(exp_each(np.subtract(values, peak))))
+    return peak + log(math.fsum(exp_each([float(value) - float(peak) for value in values])))
 
 
-def exp_each(values: npt.ArrayLike) -> Doubles:
+def exp_each(values: "npt.ArrayLike") -> "Doubles":
     """Within two ulps of float64."""
+    import numpy as np  # The command line starts without it.
+
     x = np.clip(np.asarray(values, np.float64), -_BEYOND_FLOATS, _BEYOND_FLOATS)
     twos = np.rint(x / _LN_2[0])
     r = x - twos * _LN_2[0] - twos * _LN_2[1]

@@ -11,6 +11,7 @@ import numpy as np
 from oddsmith.base import checks as check
 from oddsmith.base.options import declared
 from oddsmith.data.schema import Row
+from oddsmith.decoding.request import Request
 from oddsmith.errors import InvalidRequestError, first_line
 from oddsmith.pooling_params import PoolingParams
 from oddsmith.sampling_params import SamplingParams, chosen_fields
@@ -72,7 +73,15 @@ def _whole(value: object) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def as_text(params: SamplingParams) -> str:
+def settings_text(request: Request) -> str:
+    """The column `params`."""
+    if not (pooling := request.pooling):
+        return _as_text(request.params)
+    kind = "mean" if pooling.averages else "last"
+    return json.dumps({"pooling_type": kind, "use_activation": pooling.normalizes, "dimensions": pooling.dimensions})
+
+
+def _as_text(params: SamplingParams) -> str:
     """The fields that were chosen, as JSON."""
 
     def spelled(value: object) -> object:

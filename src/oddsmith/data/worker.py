@@ -1,7 +1,6 @@
 """Rows in, output columns out. Ray's actors and file jobs both run this."""
 
 import hashlib
-import json
 import math
 import secrets
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ from oddsmith.base import checks as check
 from oddsmith.config import EngineArgs
 from oddsmith.data.config import EngineProcessorConfig
 from oddsmith.data.ordered_runner import OrderedRunner
-from oddsmith.data.row_params import as_text
+from oddsmith.data.row_params import settings_text
 from oddsmith.data.schema import ERROR, Row, empty_value, output_types, provenance
 from oddsmith.data.tasks import RowTask, TaskMaker
 from oddsmith.decoding.request import Request
@@ -49,13 +48,6 @@ def row_seed(job_seed: int | None, identity: int) -> int:
     if job_seed is None:
         return secrets.randbits(53)
     return stable_hash(f"{job_seed % 2**64} {identity}".encode()) >> 10  # Survives JSON's floats.
-
-
-def _settings_of(request: Request) -> str:
-    if not (pooling := request.pooling):
-        return as_text(request.params)
-    kind = "mean" if pooling.averages else "last"
-    return json.dumps({"pooling_type": kind, "use_activation": pooling.normalizes, "dimensions": pooling.dimensions})
 
 
 def stable_hash(data: bytes) -> int:
@@ -118,7 +110,7 @@ class Worker(Generic[_Source]):
         assert metrics.finished_time is not None
         return columns | {
             "num_input_tokens": len(columns["prompt_token_ids"]),
-            "params": _settings_of(requests[0]),
+            "params": settings_text(requests[0]),
             "time_taken_llm": metrics.finished_time - metrics.arrival_time,
             "metrics": vars(metrics),
             ERROR: "",

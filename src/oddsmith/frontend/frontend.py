@@ -45,6 +45,9 @@ class _Settings(NamedTuple):
     """What follows from the params alone. The prompts of one call share it."""
 
     params: SamplingParams
+    stop_tokens: dict[int, int | None]
+    stops_with_grammar: dict[int, int | None]
+    """For a reply whose framing brings a grammar, which must be able to end."""
     report: Report | None
     prompt_report: Report | None
 
@@ -104,11 +107,12 @@ class Frontend:
         params = freeze(for_chat(params) if is_chat else params)
         for name in _FIELDS_OF_IDS:
             check.token_ids(name, list(getattr(params, name) or ()), self._config.vocab_size)
-        return _Settings(params, *self._reports(params))
+        stops = self._stop_tokens(params, bool(constraint_of(params))), self._stop_tokens(params, has_grammar=True)
+        return _Settings(params, *stops, *self._reports(params))
 
-    def _stop_tokens(self, params: SamplingParams, framing: Framing) -> dict[int, int | None]:
+    def _stop_tokens(self, params: SamplingParams, has_grammar: bool) -> dict[int, int | None]:
         stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
-        if constraint_of(params) or framing.grammar or not params.ignore_eos:
+        if has_grammar or not params.ignore_eos:
             stop_tokens |= {token: token for token in self._config.eos_ids}
             stop_tokens |= dict.fromkeys(self._config.eos_ids[:1])  # The main EOS is no `stop_reason`.
         return stop_tokens
@@ -143,7 +147,7 @@ class Frontend:
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **tokenization}
         text, ids, salt = self._prompts.read(ask.prompt, tokenization, generates=params.max_tokens != 0)
         framing = self._framing(ask.prompt, ids, params)
-        stop_tokens = self._stop_tokens(params, framing)
+        stop_tokens = settings.stops_with_grammar if framing.grammar else settings.stop_tokens
         ids, healed = self._compiler.healer.back_up(ids, stop_tokens) if params.token_healing else (ids, [])
         room = self._config.context_length - len(ids)
         max_tokens = room if params.max_tokens is None else min(room, int(params.max_tokens))

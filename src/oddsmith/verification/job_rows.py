@@ -14,7 +14,7 @@ from oddsmith.base.json_data import JsonObject, json_safe, without_nulls
 from oddsmith.data.config import EngineProcessorConfig, Task
 from oddsmith.data.readers import Reader, Record, as_python, format_of
 from oddsmith.data.recipe import Recipe
-from oddsmith.data.row_params import as_text, nested_cell
+from oddsmith.data.row_params import nested_cell, settings_text
 from oddsmith.data.schema import ERROR, Row, kept_name, output_types, read_provenance, sidecar
 from oddsmith.data.tasks import TaskMaker
 from oddsmith.data.worker import row_seed
@@ -36,6 +36,8 @@ _RESULTS: dict[Task, tuple[str, ...]] = {
     "generate": ("generated_tokens", "generated_text"),
     "classify": ("label_scores", "predicted_label"),
     "score": ("perplexity", "cumulative_logprob"),
+    "surprisal": ("units",),
+    "embed": ("embeddings",),
 }
 _FROM_RECORDED_IDS = "The file does not say how its input was read, so prompts were taken from prompt_token_ids."
 
@@ -50,7 +52,9 @@ class _Flags(pydantic.BaseModel):
     column: str | None
     chat: bool
     system: str | None
-    labels: list[str] | None
+    labels: list[str] | JsonObject | None
+    template: str | None = None
+    task_kwargs: JsonObject | None = None
 
 
 class _Input(pydantic.BaseModel):
@@ -103,6 +107,8 @@ class JobRows:
     def __init__(self, path: Path, mode: str) -> None:
         self._path, self._mode, self._source = path, mode, _read_provenance(path)
         self._types = output_types(self._source.task)
+        is_by_word = self._source.task == "surprisal" and self._source.input
+        check.require(not is_by_word, None, f"{path} has a row for each word. Run its job again, and compare.")
 
     def engine_options(self) -> JsonObject:
         return {name: value for name, value in self._source.engine.items() if name in _ADOPTED_OPTIONS}
@@ -168,7 +174,9 @@ class JobRows:
             columns = task.columns(outputs)
             columns["num_input_tokens"] = len(columns["prompt_token_ids"])
             if reading:
-                columns["params"] = as_text(requests[0].params)
+                columns["params"] = settings_text(requests[0])
+            else:  # Without its conversation, a reply is not parsed.
+                columns.pop("generated_messages", None)
             if not reading or "prompt" in reading.columns:  # Then it is the input's column.
                 columns.pop("prompt", None)
             stored = pa.Table.from_pylist([columns], pa.schema(self._types)).to_pylist()[0]
@@ -197,6 +205,8 @@ class JobRows:
         params = check.mapping("params", nested_cell(row, "params"))
         if self._source.task == "generate":
             return {"tokenized_prompt": row["prompt_token_ids"], "sampling_params": params}
+        if self._source.task == "embed":
+            return {"tokenized_prompt": row.get("prompt_token_ids"), "pooling_params": params}
         cells = {name: cell for name, cell in row.items() if name not in self._types}
         cells |= {name: row[kept] for name in self._types if (kept := f"input_{name}") in row}
         if self._source.task == "score" and row.get("logprobs") is not None:
