@@ -120,7 +120,7 @@ def test_other_tasks(tiny, tmp_path, task, recipe, column):
     run_job(tiny, source, task, target=(made := tmp_path / "out.jsonl"), column="body", **recipe)
     assert verify(tiny, made).passed
     found = verify(tiny, edited(made, tmp_path, setting(1, column, to=lambda value: value * 2))).exact.first_difference
-    assert (found.row, found.field) == ("Line 2", column)
+    assert (found.row, found.field.partition("[")[0]) == ("Line 2", column)
 
 
 def test_a_template_is_filled_again(tiny, tmp_path):

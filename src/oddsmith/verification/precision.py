@@ -7,10 +7,12 @@ from oddsmith.verification.report import Difference, Errors, Measurement
 REFERENCE_MODEL = "SmolLM2-135M-Instruct"
 # From the benchmarks' part `verify-references`.
 REFERENCES = {
-    "bfloat16": Errors(0, 0, 0, 0),
+    "bfloat16": Errors(0.25, 0.018, 0.05, 0.990),
+    "8-bit (Q8_0)": Errors(0.34, 0.037, 0.097, 0.975),
+    "4-bit (Q4_K_M)": Errors(2.2, 0.16, 0.42, 0.906),
 }
 # The largest scaled error of each kind. docs/verify.md has the runs that lie between these bounds.
-BOUNDS = {"float32": 0.001, "16-bit": 0.03, "8-bit": 0.15, "4-bit": 1.0}
+BOUNDS = {"float32": 0.001, "16-bit": 0.02, "8-bit": 0.2, "4-bit": 1.5}
 VERDICTS = {
     "float32": "The logprobs are this model's, as closely as float32 arithmetic gives them.",
     "16-bit": "The errors are those of this model in 16-bit arithmetic.",
