@@ -2,7 +2,7 @@
 //
 // Keys and values are always read back from the cache. Positions are cut into fixed segments, each
 // summed in order and then folded into those before it. So a token's result does not depend on how
-// its sequence was cut into steps, nor on whether one thread took its segments or many did.
+// its sequence was cut into steps, on which tokens shared its pass, or on how many threads took its segments.
 #pragma once
 
 #include <utility>
@@ -14,6 +14,8 @@
 namespace ODDSMITH_NAMESPACE {
 
 constexpr Index kBlockSize = 16;
+// Long enough for a fold to cost little beside it. Changing it changes results' last bits.
+constexpr Index kSegment = 256;
 using Half = uint16_t;
 
 // A layer's part of a cache block is [kv_heads, 2, kBlockSize * padded_dim]: a page of keys, then one of
@@ -56,7 +58,7 @@ struct LayerCache {
 class AttentionPlan {
  public:
   // The spans must outlive it.
-  AttentionPlan(const AttentionShape& shape, const std::vector<Span>& spans);
+  AttentionPlan(const AttentionShape& shape, const std::vector<Span>& spans, int threads);
 
   const Heads& heads() const { return heads_; }
 
@@ -65,17 +67,33 @@ class AttentionPlan {
   void run(ThreadPool& pool, const float* qkv, LayerCache<Item> cache, const float* sinks, float* out) const;
 
  private:
-  // The tokens that one task attends for, on one key head.
+  // With fewer, threads would wait for the last task.
+  static constexpr Index kTasksPerThread = 4;
+
+  // Some consecutive tokens of a span.
   struct Chunk {
-    Index span, row, start, count;
+    const Span* span;
+    Index row, start, count;
+    Index token;  // Where its first stands among its bundle's.
+
+    Index end() const { return start + count; }
+  };
+  // What one task attends for, on one key head: a chunk, or several whose common prefix is read once.
+  struct Bundle {
+    std::vector<Chunk> chunks;
+    Index tokens = 0;
+    Index shared = 0;  // So many positions lie in the same pages for all. It is 0 for a lone chunk.
+    Index end = 0;     // Of the longest.
   };
   template <class Item>
   class Layer;
 
+  void add_rotations(const AttentionShape& shape, const Span& span);
+  void bundle(std::vector<Chunk> chunks, Index most_tokens);
+
   Heads heads_;
-  const Span* spans_;
-  std::vector<Chunk> chunks_;
-  // For when there are too few chunks to go round: (chunk, position) for each segment that each sees.
+  std::vector<Bundle> bundles_;
+  // For when there are too few bundles to go round: (bundle, position) for each segment that each sees.
   std::vector<std::pair<Index, Index>> segments_;
   bool has_split_span_ = false;
   Index pairs_;

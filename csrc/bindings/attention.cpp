@@ -52,6 +52,7 @@ struct AttentionOp {
       const bool has_slid_past = table && own.heads().first_seen(span.start) < span.first_window * kBlockSize;
       require(table < Index(span.tables.size()) && !has_slid_past, "a span has too few windows");
     }
+    require(!table || own.heads().window, "a layer with no window lies in the windows' pages");
     auto* pages = reinterpret_cast<Item*>(step.cache->at(offset, own.heads().block_items() * sizeof(Item)));
     const LayerCache<Item> cache{pages, step.cache->page_bytes() / Index(sizeof(Item)), table};
     own.run(pool, qkv, cache, sinks ? sinks->data() : nullptr, out);

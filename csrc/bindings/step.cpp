@@ -57,11 +57,11 @@ Span checked_span(const Cache& cache, GivenSpan given) {
 }
 
 void init_step(Step* self, const std::vector<AttentionShape>& shapes, std::vector<GivenSpan> given,
-               std::shared_ptr<Cache> cache) {
+               std::shared_ptr<Cache> cache, const ThreadPool& pool) {
   auto spans = std::make_shared<std::vector<Span>>();
   for (GivenSpan& span : given) spans->push_back(checked_span(*cache, std::move(span)));
   std::vector<AttentionPlan> plans;
-  for (const AttentionShape& shape : shapes) plans.emplace_back(shape, *spans);
+  for (const AttentionShape& shape : shapes) plans.emplace_back(shape, *spans, pool.threads());
   new (self) Step{std::move(cache), spans, first_rows(*spans).back(), std::move(plans)};
 }
 

@@ -150,6 +150,25 @@ def test_attention(isa, shape, cache_dtype):
     np.testing.assert_array_equal(np.vstack(pieces)[:-1], whole[5:-1])
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
+def test_a_shared_prefix_changes_no_bits(isa, shape, threads):
+    """Spans branch off one text at various blocks, and go on for various lengths."""
+    ops, rng = Eager(isa, threads), np.random.default_rng(threads)
+    attend = functools.partial(ops.attend, ops.backend.attention(shape, 1), ops.cache(shape, 400))
+    width, free = (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim, itertools.count(34)
+    attend(normal(544, width), Span(0, 544, list(range(34))))
+    spans, rows = [], []
+    for seed, shared in enumerate(rng.choice([0, 2, 15, 16, 16, 33, 33, 33, 34], 24).tolist()):
+        own, count = int(rng.choice([0, 0, 7, 40, 130])), int(rng.choice([1, 1, 1, 4]))
+        blocks = [*range(shared), *itertools.islice(free, (own + count + 15) // 16)]
+        attend(normal(own, width, seed=seed), Span(16 * shared, own, blocks))
+        spans.append(Span(16 * shared + own, count, blocks))
+        rows.append(normal(count, width, seed=seed))
+    together = attend(np.vstack(rows), *spans)
+    np.testing.assert_array_equal(together, np.vstack(list(map(attend, rows, spans))))
+
+
 def test_the_cache_rounds_to_float16_as_numpy_does(isa):
     ops, shape = Eager(isa, 1, None, "float16"), AttentionShape(1, 1, 4096, 1.0)
     halves = np.arange(0x7BFF, dtype=np.uint16).view(np.float16).astype(np.float32)

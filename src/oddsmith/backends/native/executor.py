@@ -28,7 +28,7 @@ class NativeExecutor:
     def __init__(
         self, kernels: Kernels, network: Network, shapes: list[object], paging: Paging, pages: int, dtype: str
     ) -> None:
-        self._module, self._network, self._shapes = kernels.module, network, shapes
+        self._module, self._pool, self._network, self._shapes = kernels.module, kernels.pool, network, shapes
         # Page by page, not layer by layer: the part in use is then one run of memory.
         self._region = Region(kernels, pages * paging.page_bytes)
         self._pages = self._region.memory.reshape(pages, paging.page_bytes)
@@ -43,7 +43,8 @@ class NativeExecutor:
             self._pages[target] = self._pages[source]
 
     def step(self, batch: Batch) -> NativeStep:
-        return NativeStep(batch.token_ids, batch.spans, self._module.Step(self._shapes, batch.spans, self._cache))
+        native = self._module.Step(self._shapes, batch.spans, self._cache, self._pool)
+        return NativeStep(batch.token_ids, batch.spans, native)
 
     def forward(self, batch: Batch) -> None:
         self._hidden[np.divmod(batch.slots, BLOCK_SIZE)] = self._network.hidden_states(self.step(batch))
