@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from oddsmith.base import checks as check
 from oddsmith.base import options, vllm_options
-from oddsmith.base.json_data import JsonObject
+from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.base.options import BOOLEAN, COUNT, NAME_OR_PATH, OBJECT, SIZE, Kind, integer, number, one_of, option
 from oddsmith.base.reply_formats import NO_PARSER, parser_names
 from oddsmith.base.secret import Secret, as_secret
@@ -22,6 +22,7 @@ from oddsmith.sampling_params import LOGPROBS_MODES
 
 NameOrPath = str | os.PathLike[str]
 _Class = TypeVar("_Class", bound=type)
+_MOST_GUESSES = 64
 
 
 def _float_type(*choices: str) -> Kind:
@@ -82,6 +83,20 @@ def _lora_module(name: str, value: object) -> tuple[object, object]:
     return (module, path) if equals else check.refuse(name, value, "adapters as NAME=PATH")
 
 
+def _speculative_config(name: str, value: object) -> JsonObject:
+    given = without_nulls(check.mapping(name, value))
+    kinds = {
+        **dict.fromkeys(("model", "revision"), NAME_OR_PATH),
+        "method": one_of("draft_model" if "model" in given else "ngram"),
+        "num_speculative_tokens": integer(1, _MOST_GUESSES),
+        "quantization": one_of("int8"),
+    }
+    checked = {key: kinds[check.one_of(name, key, kinds)].checked(f"{name}.{key}", given[key]) for key in given}
+    for key in checked.keys() & {"revision", "quantization"}:
+        check.require("model" in checked, name, f"{name} has a {key}, but no model.")
+    return checked | ({"model": str(checked["model"])} if "model" in checked else {})
+
+
 def _no_effect(plain_type: type) -> Any:
     return option(None, Kind(plain_type, lambda name, value: value), "", no_effect=True, changes_results=False)
 
@@ -140,7 +155,16 @@ class EngineArgs(options.Options):
     kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of the KV cache.", changes_results=False)
     num_threads: int | None = option(None, integer(1, 1024), "By default, every usable core.", changes_results=False)
     num_speculative_tokens: int = option(
-        7, integer(0, 64), "The most draft tokens for speculative decoding; 0 turns it off.", changes_results=False
+        7,
+        integer(0, _MOST_GUESSES),
+        "The most draft tokens for speculative decoding; 0 turns it off.",
+        changes_results=False,
+    )
+    speculative_config: JsonObject | None = option(
+        None,
+        Kind(JsonObject, _speculative_config),
+        'A smaller model that drafts for this one: {"model": ...}.',
+        changes_results=False,
     )
 
     seed: int | None = option(
@@ -208,9 +232,29 @@ class EngineArgs(options.Options):
                 setattr(self, name, declaration.default)
         options.check_values(self)
         self.enable_lora = self.enable_lora or bool(self.lora or self.lora_modules)
+        if self.speculative_config and not self.num_speculative_tokens:
+            check.refuse("num_speculative_tokens", 0, "at least 1 with speculative_config")
 
 
 AsyncEngineArgs = EngineArgs
+
+
+def most_guesses(args: EngineArgs) -> int:
+    """`speculative_config` outranks the option beside it."""
+    return int((args.speculative_config or {}).get("num_speculative_tokens", args.num_speculative_tokens))
+
+
+def draft_args(args: EngineArgs) -> EngineArgs | None:
+    """The draft model runs where its target does."""
+    draft = args.speculative_config or {}
+    if "model" not in draft:
+        return None
+    shared = (
+        *("hf_token", "download_dir", "trust_remote_code", "num_threads", "max_num_batched_tokens"),
+        *("backend", "device", "dtype", "gpu_memory_utilization", "enforce_eager", "kv_cache_dtype"),
+    )
+    own = {name: draft.get(name) for name in ("revision", "quantization")}
+    return EngineArgs(draft["model"], generation_config="vllm", **own, **{name: getattr(args, name) for name in shared})
 
 
 def named_adapters(args: EngineArgs) -> Mapping[str, str]:

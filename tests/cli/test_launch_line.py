@@ -85,7 +85,7 @@ def test_spelling_order_and_place_change_nothing(parsed, seed):
     [
         ("--lora-modules sql", "", "NAME=PATH"),
         ("-dp 2", "", "--data-parallel-size is not supported, except as 1. Run one engine"),
-        ("--speculative-config.model s3cret", "", "set num_speculative_tokens"),
+        ("--speculative-model s3cret", "", "Set speculative_config"),
         ("--tool-call-parser none_such", "", "tool_call_parser must be one of gemma4, "),
         ("--max-num-seqs auto", "", "max_num_seqs must be an integer"),
         ("--ssl-keyfile k.pem", "", "needs --ssl-certfile"),

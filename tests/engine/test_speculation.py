@@ -33,8 +33,8 @@ def test_any_guesses_give_the_same_bits(llm, plain, seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(
         NgramProposer,
-        "propose",
-        lambda self, sample, draft, most: rng.choices([70, 70, 70, 71], k=rng.randint(0, most)),
+        "_look_up",
+        lambda self, sample, most: rng.choices([70, 70, 70, 71], k=rng.randint(0, most)),
     )
     engine = with_blocks(llm, rng.choice([6, 9, 40]), max_num_batched_tokens=rng.choice([5, 64])).llm_engine
     requests = {}

@@ -21,7 +21,7 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _draw(sample: Continuation) -> Draw:
+def next_draw(sample: Continuation) -> Draw:
     request, params = sample.request, sample.request.params
     number = uniform(request.seed + sample.index, len(sample.token_ids))
     return Draw(params.temperature, params.min_p, params.top_k, params.top_p, number, request.keeps_filters)
@@ -59,7 +59,7 @@ class Sampling(Search):
                     search.fail(f"forced_token_ids has token {token} where the request's other controls rule it out.")
         if not (rows := [(search, row) for search, row in rows if not search.finished]):
             return
-        tokens = sampler.draw([row.processed for _, row in rows], [_draw(row.continuation) for _, row in rows])
+        tokens = sampler.draw([row.processed for _, row in rows], [next_draw(row.continuation) for _, row in rows])
         for (search, row), token in zip(rows, tokens, strict=True):
             if token < 0:
                 search.fail(_why_no_token(sampler, row.processed))

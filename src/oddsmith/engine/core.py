@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from oddsmith.backends.sampler import Logits
+from oddsmith.config import most_guesses
 from oddsmith.decoding.claims import has_departed, stand_in_for
 from oddsmith.decoding.compiler import ControlCompiler
 from oddsmith.decoding.continuation import Continuation
@@ -17,9 +18,12 @@ from oddsmith.engine.active_request import ActiveRequest
 from oddsmith.engine.blocks import adapted_root, private_root, shared_root
 from oddsmith.engine.cache import Cache
 from oddsmith.engine.deltas import Delta
+from oddsmith.engine.draft_model import DraftModelProposer
+from oddsmith.engine.loaded_model import LoadedModel
 from oddsmith.engine.prompt_scores import score_prompts
+from oddsmith.engine.proposers import proposers_with
 from oddsmith.engine.resolve import EngineConfig
-from oddsmith.engine.runner import Runner, slots_of
+from oddsmith.engine.runner import slots_of
 from oddsmith.engine.scheduler import Scheduler
 from oddsmith.engine.sequence import Rank, Schedule, Sequence, Work
 from oddsmith.engine.speculator import Speculator
@@ -31,14 +35,17 @@ _Owner = TypeVar("_Owner")
 
 class EngineCore:
     def __init__(
-        self, config: EngineConfig, runner: Runner, compiler: ControlCompiler, always_streams: bool = False
+        self, config: EngineConfig, model: LoadedModel, compiler: ControlCompiler, always_streams: bool = False
     ) -> None:
         """It starts with an empty cache. Unless it `always_streams`, a FINAL_ONLY request gets a single delta."""
         args = config.args
-        self._runner, self._compiler, self._always_streams = runner, compiler, always_streams
+        self._runner, self._compiler, self._always_streams = model.runner(), compiler, always_streams
         self._caches_prefixes = args.enable_prefix_caching
         self._scheduler = Scheduler(Cache[Continuation](config.num_blocks, config.footprint), args.max_num_seqs)
-        self._speculator = Speculator(self._scheduler, args.num_speculative_tokens, config.vocab_size)
+        draft_model = model.draft and DraftModelProposer(config, model.draft.runner(), self._root_of)
+        self._speculator = Speculator(
+            self._scheduler, most_guesses(args), config.vocab_size, proposers_with(draft_model)
+        )
         self._requests: dict[int, ActiveRequest] = {}
         self._epoch = 0
 
@@ -97,6 +104,9 @@ class EngineCore:
         if request.params.use_beam_search:
             return root, len(request.prompt_ids)  # Dead beams would flush the cache.
         return root, math.inf
+
+    def _root_of(self, request: Request) -> bytes:
+        return self._caching(request)[0]
 
     def _active(self, continuation: Continuation) -> ActiveRequest:
         return self._requests[continuation.request.id]

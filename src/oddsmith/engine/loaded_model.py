@@ -24,6 +24,8 @@ class LoadedModel:
         self._config = config
         self._loaded = self._load(weights)
         self._runner: Runner | None = None
+        self.draft = config.draft and LoadedModel(config.draft, Weights())
+        """The smaller model that guesses for it, which no update touches."""
 
     @property
     def parameters(self) -> Parameters:

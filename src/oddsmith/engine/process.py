@@ -63,7 +63,7 @@ class _CoreServer:
             self._refusals, self._answers = [], []
 
     def _new_core(self) -> EngineCore:
-        return EngineCore(self._config, self.model.runner(), self._compiler, always_streams=True)
+        return EngineCore(self._config, self.model, self._compiler, always_streams=True)
 
     def _handle(self, message: object) -> None:
         match message:

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from oddsmith.decoding.continuation import Continuation
@@ -12,16 +12,24 @@ from oddsmith.decoding.sampling import forced_tokens
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 
 
+@dataclass
+class Draft:
+    sample: Continuation
+    most: int
+    tokens: list[int] = field(default_factory=list)
+
+
 class Proposer(Protocol):
-    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
-        """At most so many tokens. `draft` is what the proposers before this one came to; it may keep or amend that."""
+    def propose(self, drafts: list[Draft], rows: int) -> None:
+        """Keeps, amends or replaces what the proposers before it came to. The step has so many rows already."""
 
 
 class ForcedProposer:
     """`forced_token_ids` are certain."""
 
-    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
-        return forced_tokens(sample, most) or draft
+    def propose(self, drafts: list[Draft], rows: int) -> None:
+        for draft in drafts:
+            draft.tokens = forced_tokens(draft.sample, draft.most) or draft.tokens
 
 
 @dataclass
@@ -40,9 +48,11 @@ class NgramProposer:
     def __init__(self) -> None:
         self._lookups = weakref.WeakKeyDictionary[Continuation, _Lookup]()
 
-    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
-        if draft:
-            return draft
+    def propose(self, drafts: list[Draft], rows: int) -> None:
+        for draft in drafts:
+            draft.tokens = draft.tokens or self._look_up(draft.sample, draft.most)
+
+    def _look_up(self, sample: Continuation, most: int) -> list[int]:
         lookup, tokens = self._lookups.setdefault(sample, _Lookup()), sample.token_ids
         if lookup.last_guess:
             position, token = lookup.last_guess
@@ -72,9 +82,11 @@ def _longest_match(text: str, lengths: tuple[int, ...]) -> tuple[int, int]:
 class GrammarProposer:
     """Keeps as much of a draft as the grammar allows, and adds what the grammar then forces."""
 
-    def propose(self, sample: Continuation, draft: list[int], most: int) -> list[int]:
-        return sample.matcher.amended(draft, most) if sample.controls.grammar else draft
+    def propose(self, drafts: list[Draft], rows: int) -> None:
+        for draft in drafts:
+            if draft.sample.controls.grammar:
+                draft.tokens = draft.sample.matcher.amended(draft.tokens, draft.most)
 
 
-def default_proposers() -> list[Proposer]:
-    return [ForcedProposer(), NgramProposer(), GrammarProposer()]
+def proposers_with(draft_model: Proposer | None) -> list[Proposer]:
+    return [ForcedProposer(), NgramProposer(), *([draft_model] if draft_model else []), GrammarProposer()]

@@ -1,6 +1,6 @@
 """From options, and facts about the model and the machine, to one frozen config. It is a pure function."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oddsmith.backends.choice import BackendConfig, Hardware, choose_backend
 from oddsmith.backends.paging import BLOCK_SIZE, CacheLayout, Paging
@@ -50,9 +50,10 @@ class EngineConfig:
     paging: Paging
     footprint: Footprint
     block_bytes: int
-    """What one page of the cache takes."""
+    """What one page of the cache takes, with its twin in a draft model's."""
     num_blocks: int
     """How many pages it has."""
+    weight_bytes: int
     spare_memory: int
     """What is left beside the weights."""
     context_length: int
@@ -61,6 +62,8 @@ class EngineConfig:
     """As much of the context as the cache holds. It may decide what is refused, but never a result."""
     notes: tuple[str, ...]
     """What the user should be told of these choices."""
+    draft: "EngineConfig | None" = None
+    """Of the draft model, whose cache has as many pages, out of the same budget."""
 
     @property
     def model_name(self) -> str:
@@ -81,12 +84,16 @@ class EngineConfig:
         )
 
 
-def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineConfig:
+def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware, draft: EngineConfig | None = None) -> EngineConfig:
+    """`draft` is the draft model's config, as it would be alone."""
     size, notes = facts.source.size, _notes_on_source(args, facts.source)
     check_quantization(args, facts.quantization)
     backend = choose_backend(args, facts.source.architecture is None, bool(facts.quantization.formats), hardware, notes)
     notes += notes_on_quantization(facts.quantization, backend)
-    free = _memory_beside_weights(backend, backend.weight_bytes(size.weights, facts.stored_bytes))
+    weight_bytes = backend.weight_bytes(size.weights, facts.stored_bytes)
+    free = _memory_beside_weights(backend, weight_bytes + (draft.weight_bytes if draft else 0))
+    if draft and 3 * draft.weight_bytes > weight_bytes:
+        notes.append("The draft model is over a third of the model's size, too large to save time. It will seldom run.")
     if args.max_model_len and args.max_model_len > size.context_length:
         check.refuse("max_model_len", args.max_model_len, f"at most the model's {size.context_length}")
 
@@ -95,6 +102,7 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
     footprint, block_bytes = _footprint(args, paging), paging.page_bytes
     if not backend.on_cuda:  # Scores lie on the host.
         block_bytes += BLOCK_SIZE * SCORE_BYTES
+    block_bytes += draft.block_bytes if draft else 0
     num_blocks = _num_blocks(args, backend, free, block_bytes, footprint, wanted_length)
     max_model_len = min(wanted_length, footprint.longest_in(num_blocks))
     if max_model_len < wanted_length:
@@ -114,11 +122,24 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware) -> EngineCo
         footprint=footprint,
         block_bytes=block_bytes,
         num_blocks=num_blocks,
+        weight_bytes=weight_bytes,
         spare_memory=free,
         context_length=wanted_length,
         max_model_len=max_model_len,
         notes=tuple(notes),
+        draft=draft and _fitted_draft(draft, size.vocab_size, num_blocks),
     )
+
+
+def _fitted_draft(draft: EngineConfig, vocab_size: int, num_blocks: int) -> EngineConfig:
+    if draft.vocab_size != vocab_size:
+        raise InvalidRequestError(
+            f"The draft model has a vocabulary of {draft.vocab_size} tokens, and the model has {vocab_size}. "
+            "Choose a smaller one of the same family.",
+            "speculative_config",
+        )
+    longest = min(draft.context_length, draft.footprint.longest_in(num_blocks))
+    return replace(draft, num_blocks=num_blocks, max_model_len=longest)
 
 
 def _notes_on_source(args: EngineArgs, source: ModelSource) -> list[str]:

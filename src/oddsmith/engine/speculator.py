@@ -7,7 +7,7 @@ was computed for a guess is used only if the choice agrees.
 from collections.abc import Sequence
 
 from oddsmith.decoding.continuation import Continuation
-from oddsmith.engine.proposers import Proposer, default_proposers
+from oddsmith.engine.proposers import Draft, Proposer
 from oddsmith.engine.scheduler import Scheduler
 from oddsmith.engine.sequence import Schedule, Work
 
@@ -17,35 +17,34 @@ _FREE_ROWS = 12
 
 class Speculator:
     def __init__(
-        self,
-        scheduler: Scheduler[Continuation],
-        most_tokens: int,
-        vocab_size: int,
-        proposers: Sequence[Proposer] | None = None,
+        self, scheduler: Scheduler[Continuation], most_tokens: int, vocab_size: int, proposers: Sequence[Proposer]
     ) -> None:
         self._scheduler, self._most_tokens, self._vocab_size = scheduler, most_tokens, vocab_size
-        self._proposers = proposers or default_proposers()
+        self._proposers = proposers
 
     def add_drafts(self, schedule: Schedule[Continuation]) -> None:
-        spare = max(_FREE_ROWS, self._most_tokens + 1) - sum(work.length for work in schedule.work)
-        for index, (sequence, start, length, _) in enumerate(schedule.work):
-            most = min(self._most_tokens, spare, schedule.budget)
-            if most <= 0:
-                return
-            ends_sequence = length and start + length == len(sequence.token_ids)
-            if ends_sequence and (draft := self._draft(sequence.source, most)):
-                self._scheduler.add_draft(schedule, index, draft)
-                spare -= len(draft)
-
-    def _draft(self, sample: Continuation, most: int) -> list[int]:
-        most = min(most, sample.request.max_tokens - sample.num_generated - 1)
-        if most <= 0 or sample.request.params.use_beam_search or sample.request.claims:
-            return []
-        draft: list[int] = []
+        rows = sum(work.length for work in schedule.work)
+        spare = min(max(_FREE_ROWS, self._most_tokens + 1) - rows, schedule.budget)
+        if not (drafts := self._empty_drafts(schedule, min(self._most_tokens, spare))):
+            return
         for proposer in self._proposers:
-            draft = proposer.propose(sample, draft, most)
-        is_known = all(token < self._vocab_size for token in draft)  # A tokenizer can know more than its model.
-        return draft if is_known else []
+            proposer.propose(list(drafts.values()), rows)
+        for index, draft in drafts.items():
+            tokens = draft.tokens[:spare]
+            if tokens and max(tokens) < self._vocab_size:  # A tokenizer can know more than its model.
+                self._scheduler.add_draft(schedule, index, tokens)
+                spare -= len(tokens)
+
+    def _empty_drafts(self, schedule: Schedule[Continuation], most: int) -> dict[int, Draft]:
+        """For each work that a guess could follow, by its index."""
+        drafts = {}
+        for index, (sequence, start, length, _) in enumerate(schedule.work if most > 0 else ()):
+            sample, request = sequence.source, sequence.source.request
+            ends_sequence = length and start + length == len(sequence.token_ids)
+            room = request.max_tokens - sample.num_generated - 1
+            if ends_sequence and room > 0 and not (request.params.use_beam_search or request.claims):
+                drafts[index] = Draft(sample, min(most, room))
+        return drafts
 
     def accepts(self, work: Work[Continuation], drafted: int) -> bool:
         """Whether a sample has chosen just so many tokens of its draft, and goes on. They then count as computed."""

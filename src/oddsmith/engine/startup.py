@@ -6,7 +6,7 @@ import logging
 from oddsmith.backends.choice import probe_hardware
 from oddsmith.base.options import freeze
 from oddsmith.checkpoints.checkpoint import open_checkpoint
-from oddsmith.config import EngineArgs
+from oddsmith.config import EngineArgs, draft_args
 from oddsmith.decoding.compiler import ControlCompiler
 from oddsmith.engine.resolve import EngineConfig, ModelFacts, resolve
 from oddsmith.models.source import choose_source
@@ -17,6 +17,13 @@ _log = logging.getLogger("oddsmith")
 
 def configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
     """The weights are fetched, but not read."""
+    config, tokenizer = _configure(args)
+    for note in config.notes:
+        _log.warning("%s", note)
+    return config, tokenizer
+
+
+def _configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
     args = freeze(dataclasses.replace(args))
     checkpoint = open_checkpoint(args)
     source = choose_source(checkpoint, args)
@@ -29,10 +36,8 @@ def configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
     tokenizer.reply_formats.override(args.tool_call_parser, args.reasoning_parser, args.sanitize_control_tokens)
     eos_ids = checkpoint.eos_ids(tokenizer)
     facts = dataclasses.replace(at_best, stored_bytes=source.loaded_bytes(), eos_ids=eos_ids)
-    config = resolve(args, facts, hardware)
-    for note in config.notes:
-        _log.warning("%s", note)
-    return config, tokenizer
+    draft = draft_args(args)
+    return resolve(args, facts, hardware, draft and _configure(draft)[0]), tokenizer
 
 
 def control_compiler(config: EngineConfig, tokenizer: Tokenizer) -> ControlCompiler:

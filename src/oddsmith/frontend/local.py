@@ -30,7 +30,7 @@ class LocalEngine:
         self.adapters = self.frontend.adapters
         self._fingerprint = self._next_fingerprint = Fingerprint(config, tokenizer, self.adapters.default_adapter)
         self._model = model = LoadedModel(config, self._fingerprint.weights)
-        self.driver = Driver(lambda: EngineCore(config, model.runner(), compiler), lambda: model.weights.version)
+        self.driver = Driver(lambda: EngineCore(config, model, compiler), lambda: model.weights.version)
         self._bulk_caller = self.frontend.new_caller()
         self._names = map(str, itertools.count())
 
