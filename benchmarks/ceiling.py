@@ -11,16 +11,18 @@ from timing import rate_of
 
 from oddsmith.models.layers.attention import SelfAttention
 
+TARGETS = {"avx512": ["-march=native"], "avx2": ["-mavx2", "-mfma"], "baseline": [], "neon": []}
+
 
 @contextmanager
-def probe(threads):
-    """Gives a function that measures (GFLOP/s, GB/s) afresh."""
+def probe(backend):
+    """Gives a function that measures (GFLOP/s, GB/s) afresh, with the instructions that the backend has."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("ceiling.cpp"), Path(folder, "ceiling")
-        flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+        flags = ["-std=c++17", "-O3", *TARGETS[backend.isa], "-ffp-contract=fast", "-pthread"]
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
         with subprocess.Popen(
-            [program, str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [program, str(backend.num_threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as child:
 
             def measure():

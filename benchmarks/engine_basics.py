@@ -2,7 +2,7 @@
 
 import numpy as np
 
-CONTEXT = 4352
+CONTEXT = 5120
 
 
 def log_softmax(logits):

@@ -13,7 +13,7 @@ import numpy as np
 from engine_basics import CONTEXT, log_softmax
 from workloads import UNAIDED, tokens
 
-CACHE = 384 << 20
+CACHE_TOKENS = 8192
 EVERYTHING = [
     "single",
     "prefill",
@@ -25,6 +25,8 @@ EVERYTHING = [
     "full_vocab",
     "beam",
     "long",
+    "shared",
+    "chat",
 ]
 
 
@@ -35,16 +37,19 @@ def generated(outputs):
 class Oddsmith:
     workloads = (*EVERYTHING, "batch_json", "beam_wide")
 
-    def __init__(self, folder, threads, cache=CACHE, **options):
+    def __init__(self, folder, threads, **options):
         import oddsmith
+        from oddsmith.backends.paging import BLOCK_SIZE
+        from oddsmith.engine.startup import configure
 
+        config, _ = configure(oddsmith.EngineArgs(folder, **options))
         self.params = oddsmith.SamplingParams
         self.llm = oddsmith.LLM(
             folder,
             num_threads=threads,
             max_model_len=CONTEXT,
             max_logprobs=-1,
-            kv_cache_memory_bytes=cache,
+            kv_cache_memory_bytes=config.block_bytes * CACHE_TOKENS // BLOCK_SIZE,
             **UNAIDED,
             **options,
         )
@@ -55,6 +60,7 @@ class Oddsmith:
             before, touched = touched, self.llm.llm_engine.get_stats().num_touched_blocks
 
     def run(self, prompts, params):
+        self.llm.reset_prefix_cache()
         return generated(self.llm.generate(prompts, self.params(**params), use_tqdm=False))
 
     def logprobs(self, ids):
@@ -67,7 +73,7 @@ class Vllm:
 
     def __init__(self, folder, threads):
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))
-        os.environ.update(VLLM_CPU_KVCACHE_SPACE="2", VLLM_CPU_OMP_THREADS_BIND=cores)
+        os.environ.update(VLLM_CPU_KVCACHE_SPACE="3", VLLM_CPU_OMP_THREADS_BIND=cores)
         os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
         import vllm.sampling_params
 
@@ -79,6 +85,7 @@ class Vllm:
         return self.llm.generate(prompts, self.params.SamplingParams(**params), use_tqdm=False)
 
     def run(self, prompts, params):
+        self.llm.reset_prefix_cache()
         if not params.get("use_beam_search"):
             return generated(self._generate(prompts, **params))
         search = self.params.BeamSearchParams(params["n"], params["max_tokens"], ignore_eos=True)
@@ -91,7 +98,7 @@ class Vllm:
 
 
 class Transformers:
-    workloads = EVERYTHING
+    workloads = EVERYTHING[:-2]  # It would read the prompt of `shared` 32 times, and pad those of `chat`.
 
     def __init__(self, folder, threads, device="cpu", dtype="float32"):
         import torch
@@ -136,7 +143,7 @@ class Transformers:
 
 
 class CTranslate2:
-    workloads = ("single", "prefill", "batch", "parallel", "score", "beam", "long")
+    workloads = ("single", "prefill", "batch", "parallel", "score", "beam", "long", "chat")
 
     def __init__(self, folder, threads, compute_type="float32"):
         import ctranslate2
@@ -190,11 +197,10 @@ ENGINES = {
     "llama.cpp Q8_0": ("llama_cpp", llama_cpp, {"quantized": True}),
 }
 """Each with the module that it needs."""
-LARGER_CACHE = {"cache": 2 << 30}
 GGUF_ENGINES = {
-    "Oddsmith, original": ("oddsmith", Oddsmith, LARGER_CACHE),
-    "Oddsmith, float32": ("oddsmith", Oddsmith, LARGER_CACHE),
-    "Oddsmith, int8": ("oddsmith", Oddsmith, {**LARGER_CACHE, "activation_dtype": "int8"}),
+    "Oddsmith, original": ("oddsmith", Oddsmith, {}),
+    "Oddsmith, float32": ("oddsmith", Oddsmith, {}),
+    "Oddsmith, int8": ("oddsmith", Oddsmith, {"activation_dtype": "int8"}),
     "llama.cpp": ("llama_cpp", llama_cpp, {}),
 }
 ALL_ENGINES = ENGINES | GGUF_ENGINES

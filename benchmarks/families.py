@@ -31,7 +31,7 @@ def _engine(shape, args):
 def speed(config, args):
     print("| Shape | File | `single` | Of the ceiling | `prefill` | Of the ceiling |\n" + "|---" * 6 + "|")
     for name, shape in SHAPES.items():
-        with _engine(shape, args) as (llm, model), ceiling.probe(config.backend.num_threads) as measure:
+        with _engine(shape, args) as (llm, model), ceiling.probe(config.backend) as measure:
             results = [
                 ceiling.share_of(llm, model, WORKLOADS[kind], measure, args.rounds) for kind in ("single", "prefill")
             ]

@@ -1,6 +1,5 @@
 """GGUF files of a Llama-architecture model, on Oddsmith, llama.cpp and ik_llama.cpp."""
 
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -9,33 +8,14 @@ from statistics import median
 
 import numpy as np
 from engines import GGUF_ENGINES
+from llama_bench import LlamaBench, takes
 from race import errors, in_float64, logprobs_from, reference, started
-from workloads import WORKLOADS
+from workloads import workload_named
 
-# Repacking weights as they load helps it on some workloads, and hurts on others.
-IK = {"ik_llama.cpp": [], "ik_llama.cpp -rtr": ["-rtr"]}
+# ik_llama.cpp can repack weights as they load, which helps on some workloads and hurts on others.
+FORKS = {"llama-bench": [], "llama-bench -rtr": ["-rtr"]}
 ORIGINAL, FLOAT32, INT8, LLAMA_CPP = GGUF_ENGINES
-RACED = ("single", "prefill", "batch", "parallel")
-
-
-class BatchedBench:
-    """ik_llama.cpp's own benchmark, which times no sampling."""
-
-    def __init__(self, command, file, threads):
-        self.command = [*command, "-m", file, "-t", threads, "-c", 4352]
-
-    def seconds_for(self, prompts, params):
-        length, new, n = len(prompts[0]), params["max_tokens"] - 1, params.get("n", 1)
-        if new:
-            shape = ["-npp", length, "-npl", n * len(prompts), *(["-pps"] if n > 1 else [])]
-        else:  # In its one cache, prompts are faster one after another.
-            shape = ["-npp", ",".join([str(length)] * len(prompts)), "-npl", 1]
-        command = list(map(str, [*self.command, *shape, "-ntg", new]))
-        printed = subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
-        ).stdout
-        rows = [line.split("|") for line in printed.splitlines() if line.startswith(f"|{length:6} |")]
-        return sum(float(row[9]) for row in rows)
+RACED = ("single", "prefill", "batch", "parallel", "chat")
 
 
 def ratio(ours, *others):
@@ -48,7 +28,8 @@ def print_rates(rates, names):
     ratios = ["float32 / original", "float32 / best peer", "int8 / best peer"]
     print(f"| Workload | {' | '.join([*names, *ratios])} |\n|---|{'---|' * (len(names) + len(ratios))}")
     for workload, by in rates.items():
-        cells, peers = [f"{median(by[name]):.1f}" for name in names], [by[name] for name in (LLAMA_CPP, *IK)]
+        cells = [f"{median(by[name]):.1f}" if by[name] else "" for name in names]
+        peers = [by[name] for name in (LLAMA_CPP, *FORKS)]
         cells += [ratio(by[FLOAT32], by[ORIGINAL]), ratio(by[FLOAT32], *peers), ratio(by[INT8], *peers)]
         print(f"| `{workload}` | {' | '.join(cells)} |")
 
@@ -59,13 +40,16 @@ def speed(config, args):
         models = dict.fromkeys(GGUF_ENGINES, file) | {ORIGINAL: config.model.checkpoint.files.folder}
         rates = defaultdict(lambda: defaultdict(list))
         with started(models, args.python, threads) as runners:
-            if args.ik:
-                runners |= {name: BatchedBench([args.ik, *flags], file, threads) for name, flags in IK.items()}
+            for name, flags in FORKS.items():
+                if args.llama_bench and takes(args.llama_bench, flags):
+                    runners[name] = LlamaBench(args.llama_bench, flags, file, threads)
             for name in [name for name in args.workloads if name in RACED] * args.rounds:
-                workload, prompts = WORKLOADS[name], WORKLOADS[name].prompts()
+                workload = workload_named(name, args.tokenizer)
+                prompts = workload.prompts()
                 print(time.strftime("%X"), name, file=sys.stderr)
                 for engine, runner in runners.items():
-                    rates[name][engine].append(workload.units / runner.seconds_for(prompts, workload.params))
+                    if name in runner.workloads:
+                        rates[name][engine].append(workload.units / runner.seconds_for(prompts, workload.params))
         print(f"{Path(file).name}\n")
         print_rates(rates, list(runners))
 

@@ -51,7 +51,7 @@ def convert(folder, target, quantized):
 
 
 class LlamaCpp:
-    workloads = ("single", "prefill", "batch", "parallel", "long")
+    workloads = ("single", "prefill", "batch", "parallel", "long", "shared", "chat")
 
     def __init__(self, source, threads, quantized=False):
         """Takes a GGUF file, or a folder to convert."""
@@ -78,7 +78,7 @@ class LlamaCpp:
             return c.llama_init_from_model(model, settings)
 
         # One cache suits one prompt, which sequences then share. Separate prompts are faster in separate ones.
-        self.shared, self.separate = context(CONTEXT, True), context(SEQUENCES * 768, False)
+        self.shared, self.separate = context(CONTEXT, True), context(SEQUENCES * 512, False)
         self.batch = c.llama_batch_init(CONTEXT, 0, 1)
 
     def _decode(self, context, entries):
@@ -91,7 +91,7 @@ class LlamaCpp:
         assert c.llama_decode(context, batch) == 0
 
     def run(self, prompts, params):
-        context, length, n = self.shared if len(prompts) == 1 else self.separate, len(prompts[0]), params.get("n", 1)
+        context, n = self.shared if len(prompts) == 1 else self.separate, params.get("n", 1)
         sampler = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
         steps = [c.llama_sampler_init_greedy()]
         if params["temperature"]:
@@ -102,16 +102,17 @@ class LlamaCpp:
         memory = c.llama_get_memory(context)
         c.llama_memory_clear(memory, False)
         self._decode(
-            context, [(t, at, s, at == length - 1) for s, ids in enumerate(prompts) for at, t in enumerate(ids)]
+            context, [(t, at, s, at == len(ids) - 1) for s, ids in enumerate(prompts) for at, t in enumerate(ids)]
         )
         for sequence in range(1, n):
             c.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
-        rows, count = [(s + 1) * length - 1 for s in range(len(prompts)) for _ in range(n)], 0
+        lengths = list(map(len, prompts))
+        rows, count = np.repeat(np.cumsum(lengths) - 1, n).tolist(), 0
         for new in range(params["max_tokens"]):
             tokens = [c.llama_sampler_sample(sampler, context, row) for row in rows]
             rows, count = range(len(tokens)), count + len(tokens)
             if new + 1 < params["max_tokens"]:
-                self._decode(context, [(token, length + new, s, True) for s, token in enumerate(tokens)])
+                self._decode(context, [(token, lengths[s // n] + new, s, True) for s, token in enumerate(tokens)])
         c.llama_sampler_free(sampler)
         return count
 

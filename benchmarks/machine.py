@@ -58,7 +58,7 @@ def neighbour(config, args):
 
 
 def large(config, args):
-    with tempfile.TemporaryDirectory() as folder, ceiling.probe(config.backend.num_threads) as measure:
+    with tempfile.TemporaryDirectory() as folder, ceiling.probe(config.backend) as measure:
         model = random_weights.write(Path(folder), random_weights.LLAMA_3B, args.tokenizer)
         size, peak = Path(folder, "model.safetensors").stat().st_size, _footprint(folder, 0)["peak"]
         rate, share = ceiling.share_of(LLM(folder, **UNAIDED), model, WORKLOADS["single"], measure, args.rounds)

@@ -17,7 +17,7 @@ import chart
 import numpy as np
 import psutil
 from engines import ALL_ENGINES, ENGINES
-from workloads import PROSE, WORKLOADS, tokens
+from workloads import PROSE, tokens, workload_named
 
 from oddsmith.analysis.compare_tally import kl_divergence
 
@@ -166,10 +166,10 @@ def main(config, args):
     rates, shares, limits = defaultdict(lambda: defaultdict(list)), defaultdict(list), []
     folder, threads = config.model.checkpoint.files.folder, config.backend.num_threads
     models = dict.fromkeys(args.engines, folder)
-    with ceiling.probe(threads) as measure, started(models, args.python, threads) as runners:
+    with ceiling.probe(config.backend) as measure, started(models, args.python, threads) as runners:
         # The ceiling is measured on both sides of Oddsmith's turn, because a shared machine's speed drifts.
         for name in args.workloads * args.rounds:
-            workload = WORKLOADS[name]
+            workload = workload_named(name, args.tokenizer)
             prompts, params = workload.prompts(), workload.params
             print(time.strftime("%X"), name, file=sys.stderr)
             for engine, runner in runners.items():

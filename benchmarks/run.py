@@ -13,7 +13,7 @@ import speculation
 import surprisal
 import verifying
 from engines import ENGINES
-from workloads import WORKLOADS
+from workloads import WORKLOAD_NAMES
 
 from oddsmith import EngineArgs
 from oddsmith.engine.startup import configure
@@ -24,6 +24,7 @@ PARTS = {
     "gguf-accuracy": gguf_race.accuracy,
     "server": over_http.main,
     "speculation": speculation.main,
+    "draft": speculation.draft_model,
     "surprisal": surprisal.main,
     "footprint": machine.footprint,
     "neighbour": machine.neighbour,
@@ -43,11 +44,12 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=[*PARTS, "all"], default=["race"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOAD_NAMES, default=WORKLOAD_NAMES)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--python", nargs="+", default=[], help="Interpreters in which to look for the peers.")
     parser.add_argument("--gguf", nargs="+", default=[], help="GGUF files made from the model.")
-    parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench.")
+    parser.add_argument("--llama-bench", help="The llama-bench of ik_llama.cpp, or of another fork, to race on GGUF.")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="The draft model.")
     parser.add_argument("--llama-server", default="llama-server", help="llama.cpp's server.")
     parser.add_argument("--chart", default="race.png", help="Where the race's picture goes.")
     args = parser.parse_args()

@@ -3,7 +3,7 @@
 from statistics import median
 
 from timing import timed
-from workloads import PROSE
+from workloads import PROSE, QUESTIONS
 
 from oddsmith import LLM, SamplingParams
 
@@ -41,3 +41,24 @@ def main(config, args):
             ratios.append(slow / fast)
             counts.append(len(on.outputs[0].token_ids))
         print(f"| {name} | {median(counts):.0f} | {median(ratios):.2f} |")
+
+
+def draft_model(config, args):
+    """`--model` is the target. A ratio is of the time for all the questions, whose replies are checked to be equal."""
+    options = {"num_speculative_tokens": 0}, {}, {"speculative_config": {"model": args.draft}}
+    engines = [LLM(args.model, kv_cache_memory_bytes=512 << 20, max_model_len=1024, **own) for own in options]
+    print("| Temperature | Tokens/s with no guessing | x with n-grams | x with the draft model | Range |")
+    print("|---" * 5 + "|")
+    for temperature in (0, 0.7):
+        times, count = [], 0
+        for seed, question in enumerate(QUESTIONS[: 4 * args.rounds]):
+            params = SamplingParams(max_tokens=128, temperature=temperature, seed=seed, logprobs=1)
+            runs = [timed(llm.chat, [{"role": "user", "content": question}], params, False) for llm in engines]
+            first, *others = (outputs[0].outputs for _, outputs in runs)
+            assert all(other == first for other in others)
+            times.append([seconds for seconds, _ in runs])
+            count += len(first[0].token_ids)
+        plain, looked_up, drafted = map(sum, zip(*times, strict=True))
+        each = [row[0] / row[2] for row in times]
+        cells = f"{count / plain:.1f} | {plain / looked_up:.2f} | {plain / drafted:.2f}"
+        print(f"| {temperature} | {cells} | {min(each):.2f}-{max(each):.2f} |")

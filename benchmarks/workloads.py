@@ -1,11 +1,13 @@
-"""The workloads. Prompts are new random tokens each time, so no run is served by an earlier one's cache."""
+"""The workloads. But for `chat`, prompts are new random tokens each time."""
 
+import os
 import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 PROSE = (Path(__file__).parent.parent / "tests/prose.txt").read_text()
+QUESTIONS = Path(__file__).with_name("chat_prompts.txt").read_text().splitlines()
 SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "retired": {"type": "boolean"}}
 PEOPLE = {
@@ -63,4 +65,21 @@ WORKLOADS = {
     "beam": generating(2, 64, 32, "width 8", use_beam_search=True, n=8, logprobs=16),
     "beam_wide": generating(2, 64, 32, "width 64", use_beam_search=True, n=64, logprobs=16),
     "long": generating(1, 4000, 128, temperature=0),
+    "shared": generating(1, 4000, 32, "n=32", n=32, **SAMPLED),
 }
+WORKLOAD_NAMES = [*WORKLOADS, "chat"]
+
+
+def workload_named(name, tokenizer):
+    return _chatting(tokenizer) if name == "chat" else WORKLOADS[name]
+
+
+def _chatting(tokenizer, new=64):
+    """Real text in the model's own template, whose opening is computed once."""
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=True) for chat in chats]
+    count, total = len(prompts), sum(map(len, prompts))
+    computed, length = total - (count - 1) * len(os.path.commonprefix(prompts)), total / count
+    passes = [(computed, count, length / 2), *((count, count, length + i) for i in range(1, new))]
+    params = {"max_tokens": new, "ignore_eos": True, **SAMPLED}
+    return Workload(f"{count} questions, {new} out", lambda: prompts, params, count * new, passes)
