@@ -8,7 +8,7 @@ endif()
 option(ODDSMITH_BASELINE_ONLY "A quick x86-64 build for checks, to run with ODDSMITH_ISA=baseline")
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
@@ -17,8 +17,8 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 # copy of an inline function and hand it to the baseline code.
 function(add_kernels isa)
   set(target _kernels_${isa})
-  # Symbols stay, for profilers.
-  nanobind_add_module(${target} NOMINSIZE NOSTRIP ${sources})
+  # Symbols stay, for profilers. What depends on Python's version is in nanobind_backend, so one wheel serves all.
+  nanobind_add_module(${target} NOMINSIZE NOSTRIP ${sources} BACKEND_MODULE nanobind_backend)
   target_include_directories(${target} PRIVATE csrc)
   target_compile_definitions(${target} PRIVATE ODDSMITH_MODULE=${target})
   # Left free to fuse multiplies and adds, the compiler would round a loop's body and its tail differently.

@@ -137,7 +137,11 @@ using WithoutDot = Widening;
 
 struct Dot : Widening {
   static ODDSMITH_INLINE void add(Words& sum, Words codes, Words inputs) {
+#if defined(__ARM_FEATURE_DOTPROD)  // As on every Mac.
+    sum = in_order((Words)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)inputs));
+#else
     asm volatile(".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(codes), "w"(inputs));
+#endif
   }
 };
 
