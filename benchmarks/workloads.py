@@ -1,6 +1,5 @@
 """The workloads. But for `chat`, prompts are new random tokens each time."""
 
-import os
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -79,7 +78,8 @@ def _chatting(tokenizer, new=64):
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=True) for chat in chats]
     count, total = len(prompts), sum(map(len, prompts))
-    computed, length = total - (count - 1) * len(os.path.commonprefix(prompts)), total / count
+    opening = next(at for at, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
+    computed, length = total - (count - 1) * opening, total / count
     passes = [(computed, count, length / 2), *((count, count, length + i) for i in range(1, new))]
     params = {"max_tokens": new, "ignore_eos": True, **SAMPLED}
     return Workload(f"{count} questions, {new} out", lambda: prompts, params, count * new, passes)

@@ -253,7 +253,7 @@ def draft_args(args: EngineArgs) -> EngineArgs | None:
         *("hf_token", "download_dir", "trust_remote_code", "num_threads", "max_num_batched_tokens"),
         *("backend", "device", "dtype", "gpu_memory_utilization", "enforce_eager", "kv_cache_dtype"),
     )
-    own = {name: draft.get(name) for name in ("revision", "quantization")}
+    own: JsonObject = {name: draft.get(name) for name in ("revision", "quantization")}
     return EngineArgs(draft["model"], generation_config="vllm", **own, **{name: getattr(args, name) for name in shared})
 
 

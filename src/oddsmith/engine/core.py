@@ -42,7 +42,7 @@ class EngineCore:
         self._runner, self._compiler, self._always_streams = model.runner(), compiler, always_streams
         self._caches_prefixes = args.enable_prefix_caching
         self._scheduler = Scheduler(Cache[Continuation](config.num_blocks, config.footprint), args.max_num_seqs)
-        draft_model = model.draft and DraftModelProposer(config, model.draft.runner(), self._root_of)
+        draft_model = DraftModelProposer(config, model.draft.runner(), self._root_of) if model.draft else None
         self._speculator = Speculator(
             self._scheduler, most_guesses(args), config.vocab_size, proposers_with(draft_model)
         )

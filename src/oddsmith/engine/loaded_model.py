@@ -24,7 +24,7 @@ class LoadedModel:
         self._config = config
         self._loaded = self._load(weights)
         self._runner: Runner | None = None
-        self.draft = config.draft and LoadedModel(config.draft, Weights())
+        self.draft = LoadedModel(config.draft, Weights()) if config.draft else None
         """The smaller model that guesses for it, which no update touches."""
 
     @property

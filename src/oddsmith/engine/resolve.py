@@ -127,7 +127,7 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware, draft: Engi
         context_length=wanted_length,
         max_model_len=max_model_len,
         notes=tuple(notes),
-        draft=draft and _fitted_draft(draft, size.vocab_size, num_blocks),
+        draft=_fitted_draft(draft, size.vocab_size, num_blocks) if draft else None,
     )
 
 

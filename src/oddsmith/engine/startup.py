@@ -37,7 +37,7 @@ def _configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
     eos_ids = checkpoint.eos_ids(tokenizer)
     facts = dataclasses.replace(at_best, stored_bytes=source.loaded_bytes(), eos_ids=eos_ids)
     draft = draft_args(args)
-    return resolve(args, facts, hardware, draft and _configure(draft)[0]), tokenizer
+    return resolve(args, facts, hardware, _configure(draft)[0] if draft else None), tokenizer
 
 
 def control_compiler(config: EngineConfig, tokenizer: Tokenizer) -> ControlCompiler:
