@@ -24,7 +24,7 @@ inline Floats softplus(Floats x) {
   return multiply_add(series, z, x < 0.0f ? Floats{} : x);
 }
 
-inline Floats activate(Activation activation, Floats x) {
+ODDSMITH_INLINE Floats activate(Activation activation, Floats x) {
   constexpr float kClamp = 7;
   switch (activation) {
     case Activation::kNone:

@@ -11,13 +11,11 @@ void multiply(ThreadPool& pool, const Matrix& matrix, const Product& product) {
   multiply_integers(pool, matrix, product);
 }
 
-}  // namespace
-
-void finish(const Matrix& matrix, const Product& product, Index row, int rows, Index panel,
-            const Pair* sums) {
-  Index outputs = matrix.outputs, first = panel * matrix.outputs_per_panel(), left = outputs - first;
-  Activation activation = product.activation;
-  bool gated = matrix.gated;
+// `left` outputs remain from the panel's first. Inlined, it loses the branches on arguments that are
+// constants.
+ODDSMITH_INLINE void finish_as(Activation activation, bool gated, Index left, const Matrix& matrix,
+                               const Product product, Index row, int rows, Index panel, const Pair* sums) {
+  const Index outputs = matrix.outputs, first = panel * matrix.outputs_per_panel();
   auto panel_of = [&](const float* values) {
     Pair pair{load_up_to(values + first, left), {}};
     if (gated) pair.high = load_up_to(values + outputs + first, left);
@@ -41,6 +39,19 @@ void finish(const Matrix& matrix, const Product& product, Index row, int rows, I
     write(out, left, gated ? low * activate(of_values(activation), high) : low);
     if (!gated && left > kLanes) write(out + kLanes, left - kLanes, activate(activation, high));
   }
+}
+
+}  // namespace
+
+void finish(const Matrix& matrix, const Product& product, Index row, int rows, Index panel,
+            const Pair* sums) {
+  const Index left = matrix.outputs - panel * matrix.outputs_per_panel();
+  const bool is_whole = left >= matrix.outputs_per_panel();
+  if (is_whole && !matrix.gated && product.activation == Activation::kNone)
+    return finish_as(Activation::kNone, false, kPanelWidth, matrix, product, row, rows, panel, sums);
+  if (is_whole && matrix.gated && product.activation == Activation::kSilu)
+    return finish_as(Activation::kSilu, true, kLanes, matrix, product, row, rows, panel, sums);
+  finish_as(product.activation, matrix.gated, left, matrix, product, row, rows, panel, sums);
 }
 
 Index Linear::rows() const {

@@ -99,7 +99,7 @@ void pack_floats(Destination to, FloatRows from) {
   with_format(from.type, [&](auto format) {
     using Item = typename decltype(format)::Item;
     // Both sides of a transposed patch this size stay in the L1 cache.
-    constexpr Index kPatchRows = 64, kPatchInputs = 64, kSize = sizeof(Item);
+    constexpr Index kPatchRows = kPanelWidth, kPatchInputs = 128, kSize = sizeof(Item);
     to.pool.run(ceil_div(to.count, kPatchRows), [&](Index task) {
       for (Index start = 0; start < matrix.inputs; start += kPatchInputs) {
         Index stop = std::min(start + kPatchInputs, matrix.inputs);
@@ -108,6 +108,9 @@ void pack_floats(Destination to, FloatRows from) {
           Item* items =
               reinterpret_cast<Item*>(matrix.panel(place.panel)) + format.offset(place.half, place.lane);
           const char* row = from.data + r * from.row_stride * kSize;
+          // The hardware cannot follow so many rows at once, and each piece would wait for memory.
+          for (Index i = stop; i < stop + kPatchInputs; i += kCacheLine / kSize)
+            __builtin_prefetch(row + i * from.input_stride * kSize, 0, 2);
           for (Index i = start; i < stop; i++)
             items[i * kPanelWidth] = load<Item>(row + i * from.input_stride * kSize);
         }
