@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from helpers import first, ids, stream
+from tiny_models import TOKENS
 
 from oddsmith import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from oddsmith.data import EngineProcessorConfig
@@ -29,7 +30,7 @@ def masking(request, tiny):
 def test_a_trainer_that_renormalises_over_the_mask_gets_our_logprobs(masking, llm, oracle, fields, warpers):
     fields = FIELDS | fields | {"temperature": 0.8}
     sample = first(masking, ids(5), logprobs_mode="processed_logprobs", **fields)
-    scores = torch.tensor(oracle.logprobs(ids(5) + sample.token_ids)[4:-1]) / 0.8
+    scores = torch.tensor(oracle.logprobs(ids(5) + sample.token_ids)[4:-1, :TOKENS]) / 0.8
     filtered = transformers.LogitsProcessorList(warpers)(None, scores)
     assert sample.sampling_mask.token_ids == [row.isfinite().nonzero()[:, 0].tolist() for row in filtered]
     expected = filtered.log_softmax(1)[range(12), sample.token_ids]

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import asdict
 
 import pytest
+from faults import Faults
 from helpers import cli
 from jobs import ERROR, run_job, write_jsonl
 from peft_adapters import save_adapter
@@ -36,6 +37,12 @@ def expected(tiny, folder):
 
 
 @pytest.fixture(scope="module")
+def fixed(tiny, folder):
+    """Always under the adapter a. It has the server's plugin, which a fingerprint covers."""
+    return LLM(tiny, lora=folder / "a", logits_processors=[Faults])
+
+
+@pytest.fixture(scope="module")
 def served(tiny, folder):
     modules = ["--lora-modules", f"a={folder}/a", json.dumps({"name": "b", "path": str(folder / "b")})]
     admin = ["--enable-admin-routes", "--admin-folder", folder, "--api-key", "none"]
@@ -48,11 +55,11 @@ def logprobs_of(server, model):
     return server.openai.completions.create(model=model, prompt="The cat", **GREEDY).choices[0].logprobs.token_logprobs
 
 
-def test_a_requests_model_names_its_adapter(served, expected, tiny, folder):
+def test_a_requests_model_names_its_adapter(served, expected, fixed):
     for name in ("a", "a", "b", "m", "a"):
         assert logprobs_of(served, name) == pytest.approx(expected.get(name, expected[None]), rel=1e-7)
     assert [(model.id, model.parent) for model in served.openai.models.list()] == [("m", None), ("a", "m"), ("b", "m")]
-    assert served.post("/v1/completions", model="a")["system_fingerprint"] == LLM(tiny, lora=folder / "a").fingerprint
+    assert served.post("/v1/completions", model="a")["system_fingerprint"] == fixed.fingerprint
     served.post("/v1/completions", 404, model="c")
 
 
@@ -96,8 +103,7 @@ def test_a_rows_model_names_its_adapter(tiny, folder, expected, tmp_path):
     assert [row["cumulative_logprob"] for row in run(["any text"])] == totals(None)
 
 
-def test_words_and_labels_are_scored_under_the_named_adapter(served, tiny, folder, tmp_path):
-    fixed = LLM(tiny, lora=folder / "a")
+def test_words_and_labels_are_scored_under_the_named_adapter(served, fixed, tiny, folder, tmp_path):
     (words,), (labels,) = fixed.surprisal("The cat"), fixed.classify("The cat", [" sat", " ran"])
     response = served.post("/v1/surprisal", model="a", texts="The cat")
     assert response["data"][0]["units"] == list(map(asdict, words))

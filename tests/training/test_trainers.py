@@ -12,6 +12,7 @@ import pytest
 from helpers import ids
 from jobs import run_job, write_jsonl
 from serving import HELLO
+from tiny_models import TOKENS
 
 from oddsmith import LLM, InvalidRequestError
 from oddsmith.training import GRPORollouts, teacher_batches
@@ -39,9 +40,8 @@ def test_rollouts_follow_the_trainers_weights(tiny, tmp_path, with_adapter):
         batches.append(batch := rollouts(prompts, trainer))
         for prompt, completion, logprobs in zip(*batch.values(), strict=True):
             logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].detach()
-            np.testing.assert_allclose(
-                logprobs, (logits / 1.5).log_softmax(1)[range(len(logits)), completion], atol=1e-4
-            )
+            expected = (logits[:, :TOKENS] / 1.5).log_softmax(1)  # Rows that stand for no token are never sampled.
+            np.testing.assert_allclose(logprobs, expected[range(len(logits)), completion], atol=1e-4)
         return batch
 
     sizes = {"max_steps": 3, "per_device_train_batch_size": 6, "num_generations": 3, "max_completion_length": 6}
