@@ -11,6 +11,7 @@ import over_http
 import race
 import speculation
 import surprisal
+import training
 import verifying
 from engines import ENGINES
 from workloads import WORKLOADS
@@ -31,7 +32,11 @@ PARTS = {
     "families": families.speed,
     "hybrid-choices": families.choices,
     "window-cache": families.window_cache,
-    "adapters": adapters.main,
+    "adapters": adapters.speed,
+    "adapter-accuracy": adapters.accuracy,
+    "updates": training.updates,
+    "grpo": training.rewards,
+    "grpo-step": training.step_times,
     "jobs": batch_jobs.jobs,
     "eval": batch_jobs.evaluation,
     "verify": verifying.speed,

@@ -13,6 +13,7 @@ from oddsmith.training import GRPORollouts
 
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer that is made.
 QUESTIONS = Path(__file__).with_name("questions.txt").read_text().splitlines()
+DATASET = Dataset.from_list([{"prompt": f"Q: {question}\nA:"} for question in QUESTIONS])
 
 
 def without_e(completions, **_):
@@ -21,8 +22,8 @@ def without_e(completions, **_):
     return [sum("e" not in word for word in set(words)) / max(8, len(words)) for words in answers]
 
 
-def new_trainer(model, output, steps, rollout_func, trainer_class=GRPOTrainer):
-    config = GRPOConfig(
+def grpo_config(output, steps):
+    return GRPOConfig(
         output_dir=output,
         max_steps=steps,
         per_device_train_batch_size=16,
@@ -39,8 +40,6 @@ def new_trainer(model, output, steps, rollout_func, trainer_class=GRPOTrainer):
         save_strategy="no",
         report_to="none",
     )
-    dataset = Dataset.from_list([{"prompt": f"Q: {question}\nA:"} for question in QUESTIONS])
-    return trainer_class(model, without_e, config, dataset, rollout_func=rollout_func)
 
 
 if __name__ == "__main__":
@@ -50,7 +49,8 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=15)
     args = parser.parse_args()
 
-    trainer = new_trainer(args.model, args.output, args.steps, GRPORollouts(LLM(args.model)))
+    rollouts = GRPORollouts(LLM(args.model))
+    trainer = GRPOTrainer(args.model, without_e, grpo_config(args.output, args.steps), DATASET, rollout_func=rollouts)
     trainer.train()
     trainer.save_model()
     print("Mean reward at each step:", *(f"{log['reward']:.2f}" for log in trainer.state.log_history[:-1]))

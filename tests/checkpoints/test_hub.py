@@ -14,6 +14,7 @@ import pytest
 import tiny_gguf
 import tiny_models
 from helpers import cli
+from peft_adapters import save_adapter
 
 from oddsmith import LLM, EngineArgs, InvalidRequestError
 from oddsmith.data import EngineProcessorConfig
@@ -21,6 +22,7 @@ from oddsmith.data import EngineProcessorConfig
 TOKEN = "hf_s3cret"
 ADVICE = "Your request to access model org/gated is awaiting a review from the repo authors."
 COMMITS = {"main": "a" * 40, "other": "b" * 40, "gguf": "c" * 40, "both": "d" * 40, "step1": "e" * 40}
+COMMITS["adapter"] = "f" * 40  # Any part of a path chooses the commit, so this one is the repository org/adapter.
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,7 @@ def hub(tiny, tmp_path_factory):
     stored.write(quantised / "tiny-Q8_0.gguf")
     shutil.copy(tiny / "config.json", quantised)
     folders = {COMMITS["main"]: tiny, COMMITS["other"]: other, COMMITS["gguf"]: quantised}
+    folders[COMMITS["adapter"]] = save_adapter(tiny, tmp_path_factory.mktemp("adapter")).lora_path
     for revision in ("both", "step1"):
         copy = shutil.copytree(tiny, tmp_path_factory.mktemp(revision) / "tiny")
         folders[COMMITS[revision]] = tiny_models.add_pytorch_weights(copy, shards=2)
@@ -88,14 +91,15 @@ def test_a_gated_model_keeps_the_hubs_advice():
 
 
 @pytest.mark.usefixtures("on_the_hub")
-def test_a_token_and_a_tokenizer_revision():
+def test_a_token_a_tokenizer_revision_and_an_adapter():
     script = f"""
 import oddsmith
-llm = oddsmith.LLM("org/gated", hf_token={TOKEN!r}, tokenizer_revision="other")
-print(llm.chat([{{"role": "user", "content": "Hi"}}])[0].prompt, llm._engine.config)
+llm = oddsmith.LLM("org/gated", hf_token={TOKEN!r}, tokenizer_revision="other", lora="org/adapter")
+print(llm.chat([{{"role": "user", "content": "Hi"}}])[0].prompt, llm._engine.config, llm.fingerprint)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.startswith("the other revision")
+    assert "-lora" in printed.split()[-1]
     assert TOKEN not in printed
 
 

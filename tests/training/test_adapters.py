@@ -12,11 +12,20 @@ from peft_adapters import peft_oracle, save_adapter
 from random_requests import random_options
 from recent_gguf import convert_recent
 from recent_models import TEXT_MODELS, save_recent
+from reference import Oracle
 from safetensors.torch import load_file, save_file
 from tiny_gguf import Type, convert
 from tiny_models import save_family, save_gpt2
 
-from oddsmith import LLM, BeamSearchParams, InvalidRequestError, LoRARequest, ModelLoadError, SamplingParams
+from oddsmith import (
+    LLM,
+    BeamSearchParams,
+    InvalidRequestError,
+    LoRARequest,
+    ModelLoadError,
+    PoolingParams,
+    SamplingParams,
+)
 from oddsmith.backends.native.kernels import supported_isas
 
 SCORED = SamplingParams(max_tokens=4, seed=0, logprobs=2, prompt_logprobs=2)
@@ -150,6 +159,16 @@ def test_every_method_takes_one(tiny, adapted, adapters):
     assert fixed.fingerprint.startswith(f"{adapted.fingerprint}-lora")
 
 
+def test_hidden_states_are_pefts(tiny, adapted, adapters):
+    prompts, requests = [ids(30)] * 3, [adapters[0], None, adapters[1]]
+    params = PoolingParams(return_hidden_states=True)
+    outputs = adapted.embed(prompts, pooling_params=params, lora_request=requests, use_tqdm=False)
+    for request, output in zip(requests, outputs, strict=True):
+        model = (peft_oracle(tiny, request) if request else Oracle(tiny)).model
+        states = model(torch.tensor(prompts[:1]), output_hidden_states=True).hidden_states[-1][0]
+        np.testing.assert_allclose(output.outputs.hidden_states, states, atol=2e-4)
+
+
 def test_an_adapter_is_known_by_its_contents(adapted, adapters, tmp_path):
     first, second = (scored(adapted, request) for request in adapters[:2])
     assert scored(adapted, changed_copy(adapters[0], tmp_path)) == first
@@ -232,11 +251,3 @@ def test_other_mistakes(tiny, llm, adapted, adapters):
     ]:
         with pytest.raises(kind, match=message):
             action()
-
-
-@pytest.mark.real
-def test_smollm2(tmp_path):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    request = save_adapter(model, tmp_path, spread=0.03, r=16, lora_alpha=32, target_modules="all-linear")
-    llm = LLM(model, lora=tmp_path, max_logprobs=-1, max_model_len=256)
-    assert_exact(llm, peft_oracle(model, request), llm.get_tokenizer().encode("The capital of France is Paris. " * 5))

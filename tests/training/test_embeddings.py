@@ -1,6 +1,7 @@
 """Embeddings and hidden states, against Transformers in float64, through every front door."""
 
 import base64
+import json
 
 import numpy as np
 import pytest
@@ -96,7 +97,7 @@ def test_over_http(server, llm):
         assert server.post("/v1/embeddings", 400, input=bad)["error"]["param"] == "input"
 
 
-@pytest.mark.parametrize("ending", [".parquet", ".jsonl"])
+@pytest.mark.parametrize("ending", [".parquet", ".jsonl", ".csv"])
 def test_in_a_job(llm, tiny, tmp_path, ending):
     chat = llm.get_tokenizer().apply_chat_template(HELLO, add_generation_prompt=True, tokenize=False)
     rows = [
@@ -110,5 +111,6 @@ def test_in_a_job(llm, tiny, tmp_path, ending):
         tiny, write_jsonl(tmp_path / "in.jsonl", rows), "embed", target=tmp_path / f"o{ending}"
     )
     expected = embed(llm, TEXTS[:1]) + embed(llm, TEXTS[1:], pooling_type="mean", dimensions=4) + embed(llm, [chat])
-    assert [row["embeddings"] for row in good] == [one.embedding for one in expected]
+    cells = [json.loads(row["embeddings"]) if ending == ".csv" else row["embeddings"] for row in good]
+    assert cells == [one.embedding for one in expected]
     assert ("pooling_params must be" in states[ERROR], "left out" in sampled[ERROR]) == (True, True)

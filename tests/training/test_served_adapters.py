@@ -1,5 +1,6 @@
 """Adapters through the server, jobs and the command line, against the offline engine."""
 
+import asyncio
 import json
 import shutil
 from dataclasses import asdict
@@ -11,7 +12,7 @@ from jobs import ERROR, run_job, write_jsonl
 from peft_adapters import save_adapter
 from serving import serving, wait_for
 
-from oddsmith import LLM, SamplingParams
+from oddsmith import LLM, AsyncLLM, SamplingParams
 from oddsmith.data import read_provenance
 
 GREEDY = {"temperature": 0, "max_tokens": 4, "logprobs": 0}
@@ -117,6 +118,26 @@ def test_words_and_labels_are_scored_under_the_named_adapter(served, fixed, tiny
     assert row("classify", labels=[" sat", " ran"])["total_probability"] == labels.total_probability
     for recipe in ({}, {"column": "text"}, {"template": "{text}"}):
         assert row("score", **recipe)["cumulative_logprob"] == fixed.perplexity("The cat")[0].logprob
+
+
+def test_embeddings_are_made_under_the_named_adapter(served, llm, fixed, tiny, folder, tmp_path):
+    def embedding(llm):
+        return llm.embed("The cat", use_tqdm=False)[0].outputs.embedding
+
+    response = served.post("/v1/embeddings", model="a", input="The cat")
+    assert response["data"][0]["embedding"] == embedding(fixed) != embedding(llm)
+    assert response["system_fingerprint"] == fixed.fingerprint
+
+    modules = {"lora_modules": {"a": folder / "a"}}
+    source = write_jsonl(tmp_path / "rows.jsonl", [{"text": "The cat", "model": model} for model in ("a", None)])
+    rows = run_job(tiny, source, "embed", engine=modules)
+    assert [row["embeddings"] for row in rows] == [embedding(fixed), embedding(llm)]
+
+    engine = AsyncLLM(tiny, **modules)
+    try:
+        assert asyncio.run(engine.embed("The cat", lora_request="a")).outputs.embedding == embedding(fixed)
+    finally:
+        engine.shutdown()
 
 
 def test_compare_shows_what_an_adapter_changed(tiny, folder):

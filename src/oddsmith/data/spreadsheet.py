@@ -11,10 +11,10 @@ from oddsmith.data.arrow_types import Table
 from oddsmith.data.schema import Row, kept_name
 
 _LEFT_OUT = {
-    *("prompt_token_ids", "generated_tokens", "scored_positions", "embeddings"),
+    *("prompt_token_ids", "generated_tokens", "scored_positions"),
     *("params", "batch_uuid", "time_taken_llm", "metrics"),
 }
-_ON_REQUEST = {"logprobs", "prompt_logprobs", "completions", "completion_scores"}
+_ON_REQUEST = {"logprobs", "prompt_logprobs", "completions", "completion_scores", "embeddings"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
