@@ -1,10 +1,13 @@
 """The ids that each token was drawn from, against Transformers' own filters."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import first, ids, stream
+from helpers import cli, first, ids, stream
+from serving import serving
 from tiny_models import TOKENS
 
 from oddsmith import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
@@ -62,6 +65,18 @@ def test_deltas_join_to_the_whole_mask(masking):
     assert all(len(delta.sampling_mask.token_ids) == len(delta.token_ids) for delta in deltas)
     joined = [mask for delta in deltas for mask in delta.sampling_mask.token_ids]
     assert joined == first(masking, [5, 6] * 9, **fields).sampling_mask.token_ids
+
+
+def test_over_http_and_on_the_command_line(tiny):
+    fields = {"prompt": "The cat", "top_k": 3, "max_tokens": 4, "seed": 0}
+    expected = first(LLM(tiny, return_sampling_mask=True), **fields).sampling_mask.token_ids
+    with serving(tiny, "--return-sampling-mask") as server:
+        assert server.post("/v1/completions", **fields)["choices"][0]["sampling_mask"] == expected
+        chunks = server.post("/v1/completions", stream=True, **fields)
+        assert [mask for chunk in chunks for mask in chunk["choices"][0]["sampling_mask"]] == expected
+    command = ["generate", tiny, "The cat", "--top-k", 3, "--max-tokens", 4, "--seed", 0, "--return-sampling-mask"]
+    assert json.loads(cli(*command, "--json"))["outputs"][0]["sampling_mask"] == expected
+    assert "needs --json" in cli(*command, status=1)
 
 
 def test_refusals(masking, tiny):

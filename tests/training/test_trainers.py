@@ -90,6 +90,17 @@ def test_teacher_batches_line_up_with_a_models_logits(tiny, oracle, tmp_path, ta
         np.testing.assert_allclose(np.exp(top_logprobs).sum(1) + tails, scored, atol=1e-6)
 
 
+def test_each_sample_of_a_prompt_is_taught(tiny, tmp_path):
+    """One model is both, so its scores of the samples are the logprobs that it drew them with."""
+    source, drawn, scored = (tmp_path / name for name in ("in.jsonl", "drawn.parquet", "scored.parquet"))
+    (row,) = run_job(tiny, write_jsonl(source, [{"prompt": "The cat"}]), sampling={"n": 3, "logprobs": 2}, target=drawn)
+    run_job(tiny, drawn, "score", {"logprobs": 1}, scored)
+    (own,), (taught,) = teacher_batches(drawn, 8), teacher_batches(scored, 8)
+    sequences = [tokens[mask == 1].tolist() for tokens, mask in zip(own.input_ids, own.attention_mask, strict=True)]
+    assert sequences == [row["prompt_token_ids"] + sample["token_ids"] for sample in row["completions"]]
+    np.testing.assert_equal(taught[:5], (*own[:3], own.top_ids[..., :1], own.top_logprobs[..., :1]))
+
+
 def test_teacher_files_that_are_refused(tiny, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "The cat"}])
     for name, fields in {

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from oddsmith.base.json_data import JsonObject, json_safe
 from oddsmith.cli import terminal
-from oddsmith.errors import GenerationError
+from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.frontend.local import LocalEngine
@@ -56,6 +56,8 @@ def reply(
     engine: LocalEngine, prompt: str | ChatPrompt, params: SamplingParams, *, as_json: bool, echo: str = ""
 ) -> RequestOutput:
     """A single output is printed as it grows, behind `echo`; several are printed at the end."""
+    if engine.config.args.return_sampling_mask and not as_json:
+        raise InvalidRequestError("--return-sampling-mask needs --json.")
     streams = params.n == 1 and not as_json
     kind = RequestOutputKind.CUMULATIVE if streams else RequestOutputKind.FINAL_ONLY
     printer = _Printer(engine, prompt, params, echo)

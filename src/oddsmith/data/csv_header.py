@@ -165,7 +165,7 @@ def _no_header(path: Path, wanted: WantedColumns, lines: list[str]) -> InvalidRe
     if first_rows:
         widest = max(first_rows, key=lambda row: row.width)
         message += f"Line {widest.start + 1} has {_listed(widest)}. "
-    return InvalidRequestError(message + "Add a header, or name your column with --column.")
+    return InvalidRequestError(message + "Add a header, or name your column with --column or in --template.")
 
 
 def _listed(row: _Row) -> str:

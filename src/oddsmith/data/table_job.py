@@ -109,9 +109,9 @@ class TableJob(FileJob):
         self._inputs = stored or seen.types()
         if total:
             self._check_columns()
-        for name in self._inputs:
-            if (kept := kept_name(name, self._outputs, self._inputs)) != name:
-                self.note(f"The input's column {name} is kept as {kept}, since the output has one of that name.")
+        kept = [kept_name(name, self._outputs, self._inputs) for name in self._inputs]
+        if renamed := [name for name in kept if name not in self._inputs]:
+            self.note(f"Input columns whose names the output needs are kept as {', '.join(renamed)}.")
         return total
 
     def _check_columns(self) -> None:

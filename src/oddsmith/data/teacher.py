@@ -23,6 +23,7 @@ _LAYOUTS = (
     ("prompt_token_ids", "generated_tokens", "logprobs"),
     ("input_ids", "positions", "top_ids", "top_logprobs", "tail_probability"),
 )
+_OPTIONAL = {ERROR, "completions", "completion_scores"}
 _log = logging.getLogger("oddsmith")
 
 
@@ -51,7 +52,10 @@ class _Example(NamedTuple):
 
 
 def teacher_batches(path: str | os.PathLike[str], batch_size: int, pad_token_id: int = 0) -> Iterator[TeacherBatch]:
-    """Streams a Parquet file or a folder of them, from a job that scored or generated with `logprobs`."""
+    """Streams a Parquet file or a folder of them, from a job that scored or generated with `logprobs`.
+
+    Each of a prompt's samples becomes a row.
+    """
     size, pad = check.integer("batch_size", batch_size, 1), check.integer("pad_token_id", pad_token_id, 0)
     examples = _examples(os.path.expanduser(path))
     return (_padded(batch, pad) for batch in iter(lambda: list(itertools.islice(examples, size)), []))
@@ -64,7 +68,7 @@ def _examples(path: str) -> Iterator[_Example]:
             failed += 1
             continue
         try:
-            yield _checked(_example(row))
+            yield from map(_checked, _examples_in(row))
         except (TypeError, ValueError, KeyError) as error:
             raise InvalidRequestError(f"Row {number} of {path} is of no use: {first_line(error)}", "path") from error
     if failed:
@@ -82,7 +86,7 @@ def _rows(path: str) -> Iterator[Row]:
                 f"{path} has no teacher's logprobs. It needs the columns {'; or '.join(map(', '.join, _LAYOUTS))}.",
                 "path",
             )
-        for batch in dataset.to_batches(columns=[*columns, *names & {ERROR}], batch_size=64):
+        for batch in dataset.to_batches(columns=[*columns, *names & _OPTIONAL], batch_size=64):
             yield from batch.to_pylist()
     except FileNotFoundError:
         raise InvalidRequestError(f"There is no file or folder {path}.", "path") from None
@@ -90,16 +94,29 @@ def _rows(path: str) -> Iterator[Row]:
         raise InvalidRequestError(f"Could not read {path} as Parquet: {first_line(error)}", "path") from error
 
 
-def _example(row: Row) -> _Example:
+def _examples_in(row: Row) -> Iterator[_Example]:
     if "input_ids" in row:
-        return _with_arrays(*(row[name] for name in _LAYOUTS[2]))
-    ids, entries = row["prompt_token_ids"], row["logprobs"]
+        yield _with_arrays(*(row[name] for name in _LAYOUTS[2]))
+        return
+    ids, samples = row["prompt_token_ids"], row.get("completions") or []
+    if (positions := row.get("scored_positions")) is None:
+        yield _after_prompt(ids, row["generated_tokens"], row["logprobs"])
+        for sample in samples[1:]:
+            yield _after_prompt(ids, sample["token_ids"], sample["logprobs"])
+        return
+    yield _from_entries(ids, positions, row["logprobs"])
+    if scores := row.get("completion_scores"):  # The samples' own logprobs are the student's.
+        for sample, scored in zip(samples[1:], scores[1:], strict=True):
+            yield _after_prompt(ids[: positions[0]], sample["token_ids"], scored["logprobs"])
+
+
+def _after_prompt(prompt: list[int], tokens: list[int], entries: list[Row] | None) -> _Example:
+    return _from_entries(prompt + tokens, list(range(len(prompt), len(prompt) + len(tokens))), entries)
+
+
+def _from_entries(ids: list[int], positions: list[int], entries: list[Row] | None) -> _Example:
     if entries is None:
         raise ValueError("it has no logprobs. Run the teacher's job with logprobs=k.")
-    positions = row.get("scored_positions")
-    if positions is None:
-        positions = list(range(len(ids), len(ids) + len(row["generated_tokens"])))
-        ids = ids + row["generated_tokens"]
     top_ids, top_logprobs = (
         [[one[key] for one in entry["top"]] for entry in entries] for key in ("token_id", "logprob")
     )
