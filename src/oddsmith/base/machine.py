@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +57,10 @@ def available_memory() -> int:
 
 def reserve(size: int) -> npt.NDArray[np.uint8]:
     """Zeroed memory that costs nothing until it is touched, in huge pages where the system has them."""
+    return np.frombuffer(_mapping(size), np.uint8)
+
+
+def _mapping(size: int) -> mmap.mmap:
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -65,4 +70,35 @@ def reserve(size: int) -> npt.NDArray[np.uint8]:
         ) from error
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return memory
+
+
+class RecycledMemory:
+    """For memory that is wanted again and again, where clearing new pages would take longer than filling them.
+
+    A region comes back when its last view has gone. Until it is lent again, the system may take its pages.
+    """
+
+    def __init__(self) -> None:
+        self._spare: list[mmap.mmap] = []
+
+    def lend_spare(self, size: int) -> npt.NDArray[np.uint8] | None:
+        """At least so many bytes, with any contents."""
+        if (memory := min((one for one in self._spare if len(one) >= size), key=len, default=None)) is None:
+            return None
+        self._spare.remove(memory)
+        return self._lend(memory)
+
+    def lend_new(self, size: int) -> npt.NDArray[np.uint8]:
+        self._spare.clear()  # None has fitted, and they must not pile up.
+        return self._lend(_mapping(size))
+
+    def _lend(self, memory: mmap.mmap) -> npt.NDArray[np.uint8]:
+        region = np.frombuffer(memory, np.uint8)
+        weakref.finalize(region, self._take_back, memory)
+        return region
+
+    def _take_back(self, memory: mmap.mmap) -> None:
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_FREE)
+            self._spare.append(memory)

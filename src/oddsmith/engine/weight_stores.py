@@ -11,7 +11,7 @@ import numpy.typing as npt
 from oddsmith.backends.weights import FloatWeight
 from oddsmith.base.arithmetic import round_up
 from oddsmith.base.checks import in_bytes
-from oddsmith.base.machine import available_memory, reserve
+from oddsmith.base.machine import RecycledMemory, available_memory
 from oddsmith.checkpoints.overlay import KeptTensor, Weights
 from oddsmith.checkpoints.safetensors_file import FLOAT_FORMATS, StoredTensor
 from oddsmith.errors import ModelLoadError
@@ -38,19 +38,24 @@ def require_memory(size: int) -> None:
 class MemoryStore:
     """For one update."""
 
-    def __init__(self, threads: int) -> None:
-        self._free = np.empty(0, np.uint8)
+    def __init__(self, memory: RecycledMemory, threads: int) -> None:
+        self._memory, self._free = memory, np.empty(0, np.uint8)
         self._threads, self._helpers = threads, ThreadPoolExecutor(threads, "oddsmith-copy")
 
     def keep(self, name: str, weight: FloatWeight) -> FloatWeight:
         size = weight.data.nbytes
         if size > len(self._free):
-            require_memory(size)
-            self._free = reserve(max(size, _REGION_BYTES))
+            self._free = self._region(size)
         copy = self._free[:size].view(weight.data.dtype).reshape(weight.shape)
         self._free = self._free[round_up(size, _ALIGNMENT) :]
         self._copy(copy, weight.data)
         return FloatWeight(weight.format, copy)
+
+    def _region(self, size: int) -> npt.NDArray[np.uint8]:
+        if (spare := self._memory.lend_spare(size)) is not None:
+            return spare
+        require_memory(size)
+        return self._memory.lend_new(max(size, _REGION_BYTES))
 
     def _copy(self, target: npt.NDArray[np.generic], source: npt.NDArray[np.generic]) -> None:
         shares = min(self._threads, source.nbytes // _BYTES_WORTH_A_THREAD)

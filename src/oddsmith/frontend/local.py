@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 
+from oddsmith.base.machine import RecycledMemory
 from oddsmith.config import EngineArgs
 from oddsmith.decoding.request import Request
 from oddsmith.engine.core import EngineCore
@@ -31,6 +32,7 @@ class LocalEngine:
         self._fingerprint = self._next_fingerprint = Fingerprint(config, tokenizer, self.adapters.default_adapter)
         self._model = model = LoadedModel(config, self._fingerprint.weights)
         self.driver = Driver(lambda: EngineCore(config, model.runner(), compiler), lambda: model.weights.version)
+        self._update_memory = RecycledMemory()
         self._bulk_caller = self.frontend.new_caller()
         self._names = map(str, itertools.count())
 
@@ -46,7 +48,7 @@ class LocalEngine:
                 "Requests are unfinished, and none may see two versions of the weights. Finish or abort them first."
             )
         self._fingerprint = self.fingerprint
-        store = MemoryStore(self.config.backend.num_threads)
+        store = MemoryStore(self._update_memory, self.config.backend.num_threads)
         new = next_version(self.config, self._fingerprint, self._model.parameters, source, store)
         try:
             self._next_fingerprint = new
