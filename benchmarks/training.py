@@ -9,7 +9,7 @@ from workloads import PROSE
 from oddsmith import LLM
 from oddsmith.training import GRPORollouts
 
-UPDATE_ROUNDS, GRPO_STEPS = 15, 15
+UPDATE_ROUNDS, GRPO_STEPS = 15, 30
 
 
 def _bits(llm):

@@ -29,7 +29,7 @@ def grpo_config(output, steps):
         per_device_train_batch_size=16,
         num_generations=8,
         max_completion_length=12,
-        learning_rate=3e-5,
+        learning_rate=1e-4,
         lr_scheduler_type="constant",
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
@@ -46,7 +46,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", help="A folder for the trained model.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=30)
     args = parser.parse_args()
 
     rollouts = GRPORollouts(LLM(args.model))
