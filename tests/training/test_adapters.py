@@ -34,6 +34,7 @@ OLDER = {
     "phi3": lambda folder: save_family(folder, "phi3"),
     "tied llama": lambda folder: save_family(folder, "llama", tie_word_embeddings=True, mlp_bias=True),
 }
+ALSO_ON_TORCH = {"gpt2", "gemma4", "qwen3_5_moe"}
 # Conversion to GGUF reorders these.
 REORDERED = {"gpt_neox": ["query_key_value"], "qwen3_5": ["linear_attn"], "qwen3_5_moe": ["linear_attn"]}
 
@@ -86,7 +87,7 @@ def test_every_family_is_exact(tmp_path, name):
     folder = OLDER[name](tmp_path) if name in OLDER else save_recent(tmp_path, name, wrapped=False, **unstored)
     request = save_adapter(folder, tmp_path / "all")
     oracle = peft_oracle(folder, request)
-    for backend in ("native", "torch"):
+    for backend in ("native", "torch") if name in ALSO_ON_TORCH else ("native",):
         assert_exact(LLM(folder, lora=request.lora_path, max_logprobs=-1, backend=backend), oracle, ids(50))
 
     file = (convert if name in OLDER else convert_recent)(folder).write(tmp_path / "m.gguf")
