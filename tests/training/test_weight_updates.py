@@ -241,14 +241,14 @@ def test_old_weights_are_freed_without_a_collection(tiny, checkpoint):
 
 
 def test_memory_is_used_again_only_once_nothing_reads_it(tiny, student, checkpoint):
-    def address():
-        return llm._engine._model.weights.replaced["norm.weight"].data.ctypes.data
+    def mapping():
+        return llm._engine._model.weights.replaced["norm.weight"].data.base.base.obj
 
-    llm, addresses = LLM(tiny), []
+    llm, mappings = LLM(tiny), []
     for source in (tiny, tiny, checkpoint):
         llm.update_weights(source)
-        addresses.append(address())
-    assert addresses[0] == addresses[2] != addresses[1]
+        mappings.append(mapping())
+    assert mappings[0] is mappings[2] is not mappings[1]
     for _ in range(3):  # Every other tensor stays in the third update's memory.
         llm.update_weights({QUERY: student.get_parameter(QUERY)})
     assert bits(llm) == bits(LLM(checkpoint))
