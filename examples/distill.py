@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("teacher", help="The output of a job that scored or generated with logprobs.")
 parser.add_argument("output", help="A folder for the trained student.")
 parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M")
-parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--batch-size", type=int, default=4)
 args = parser.parse_args()
 
