@@ -105,8 +105,8 @@ class Continuation:
             for part in self.controls.spell_bytes(self.new_bytes(token)) if self.held else [token]:
                 self.matcher.consume(part)
         self.token_ids.append(token)
-        if self.thinking_budget:
-            self.thinking_budget = self.thinking_budget.after(token, self.controls.token_bytes(token))
+        if self.thinking_budget and (written := self.controls.token_bytes(token)[len(self.held) :]):
+            self.thinking_budget = self.thinking_budget.after(token, written)
         if is_stop:
             self.finish_reason, self.stop_reason = "stop", request.stop_tokens[token]
         elif self.num_generated == request.max_tokens:

@@ -25,7 +25,10 @@ UNFRAMED = Framing()
 
 
 def framing_of(turn: Turn, params: SamplingParams, tokenizer: Tokenizer) -> Framing:
-    return Framing(_grammar(turn, constraint_of(params)), _budget(turn, params.thinking_token_budget, tokenizer))
+    constraint, budget = constraint_of(params), _budget(turn, params.thinking_token_budget, tokenizer)
+    if budget and (constraint or turn.tools.is_enforced):
+        budget = None if turn.stage is Stage.ANSWERING else budget._replace(only_leads=True)
+    return Framing(_grammar(turn, constraint), budget)
 
 
 def _budget(turn: Turn, tokens: int | None, tokenizer: Tokenizer) -> ThinkingBudget | None:

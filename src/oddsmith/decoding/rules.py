@@ -32,8 +32,9 @@ def allow_only(ids: Sequence[int], vocab_size: int) -> Rule:
 
 def end_thinking(vocab_size: int) -> Rule:
     def rule(edits: Edits, continuation: Continuation) -> None:
-        assert continuation.thinking_budget is not None
-        token = continuation.thinking_budget.due_token(inside_character=bool(continuation.detokenizer.pending))
+        if (budget := continuation.thinking_budget) is None:
+            return
+        token = budget.due_token(inside_character=bool(continuation.detokenizer.pending))
         if token is not None:
             allow_only([token], vocab_size)(edits, continuation)
 

@@ -29,6 +29,8 @@ class ThinkingBudget(NamedTuple):
     closing_ids: tuple[int, ...]
     left: int
     is_open: bool
+    only_leads: bool = False
+    """Under a grammar, thinking can only begin a reply. A later marker is part of an answer or of a call."""
     recent: bytes = b""
     """The end of the output, in which a marker may have begun."""
     forced: int = 0
@@ -49,11 +51,19 @@ class ThinkingBudget(NamedTuple):
             return self.closing_ids[self.forced]
         return None
 
-    def after(self, token: int, token_bytes: bytes) -> Self:
-        recent = self.recent + (_control_bytes(token) if token in self.control_ids else token_bytes)
+    def after(self, token: int, new_bytes: bytes) -> Self | None:
+        """None once no more thinking can come."""
+        recent = self.recent + (_control_bytes(token) if token in self.control_ids else new_bytes)
         marker = self.closing if self.is_open else self.opening
+        if self.only_leads and self._is_past_thinking(recent):
+            return None
         left = self.left - 1 if self.is_open else self.left
         if marker in recent:
             return self._replace(left=left, is_open=not self.is_open, recent=b"", forced=0)
         is_forced = self.is_open and self.left <= 0 and token == self.closing_ids[self.forced]
         return self._replace(left=left, recent=recent[-len(marker) :], forced=self.forced + 1 if is_forced else 0)
+
+    def _is_past_thinking(self, recent: bytes) -> bool:
+        if self.is_open:
+            return self.closing in recent
+        return not self.opening.startswith(recent[: len(self.opening)])

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-_STRING = r'"(?:\\.|[^"\\])*"'
+# A string matches even if it is never closed, which keeps a search linear.
+_STRING = r'"(?:\\.|[^"\\])*"?'
 _PYTHON_PIECE = re.compile(
-    rf"""(?P<string>{_STRING}|'(?:\\.|[^'\\])*') | (?P<word>[\w.-]+)\s*(?P<role>[(=]?) | \)""", re.DOTALL | re.VERBOSE
+    rf"""(?P<string>{_STRING}|'(?:\\.|[^'\\])*'?) | (?P<word>[\w.-]+)\s*(?P<role>[(=]?) | \)""", re.DOTALL | re.VERBOSE
 )
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _QUOTE_OR_ESCAPE = re.compile(r'\\.|"', re.DOTALL)
@@ -42,6 +43,9 @@ def loads_dialect(text: str, string_delimiters: Sequence[Sequence[str]], unquote
     """As Gemma 4 writes it: `{city:<|"|>Oslo<|"|>}`."""
     quoted = [f"{re.escape(opening)}(.*?){re.escape(closing)}" for opening, closing in string_delimiters]
     keys = [r"(?<=[{,])\s*([\w$.-]+)\s*(?=:)"] if unquoted_keys else []
+
+    if not (quoted or keys):
+        return loads(text)
 
     def as_json(found: re.Match[str]) -> str:
         return dumps(found[found.lastindex]) if found.lastindex else found[0]

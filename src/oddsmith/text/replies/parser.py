@@ -40,7 +40,8 @@ class ReplyParser:
         self._identity = output.prompt, output.seed, index
         controls = turn.format.controls
         hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
-        self._decoder = PieceDecoder(tokenizer.token_bytes, controls.id_set, hidden)
+        held = sum(len(tokenizer.token_bytes(token)) for token in output.healed_token_ids or ())
+        self._decoder = PieceDecoder(tokenizer.token_bytes, controls.id_set, hidden, held)
         self._transcript = Transcript(turn.start, controls)
         self._scanner = Scanner(turn, self._transcript, _constraint_kind(params))
         self._waiting = deque[Piece]()

@@ -1,7 +1,7 @@
 """Finds the regions of a response template in a growing transcript."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from oddsmith.base.json_data import JsonObject
 from oddsmith.text.replies import arguments
@@ -15,6 +15,8 @@ from oddsmith.text.replies.values import MISFITS
 Constraint = Literal["json", "other"] | None
 _SELF_CLOSING = ("json", "python-call-list")
 """These parsers fail on a text that is cut short, and their syntax quotes its strings."""
+_MOST_MISREADINGS = 256
+"""Each may cost a pass over the reply, and a model that is stuck in a loop can write thousands of broken calls."""
 
 
 class Stretch(NamedTuple):
@@ -57,6 +59,7 @@ class Scanner:
         self._opens_from = 0
         """A marker may have no width, and must not open twice in one place."""
         self._written: set[Kind] = set()
+        self._misreadings_left = _MOST_MISREADINGS
 
     def scan(self, *, last: bool = False, is_cut: bool = False) -> Iterator[Stretch]:
         """What has become certain. `is_cut` says that the model did not end the reply itself."""
@@ -132,30 +135,56 @@ class Scanner:
             self._written.add(field.kind)
         return Stretch(field.kind, text, start, end)
 
-    def _cross(self, opens: Field | None, marker: Found) -> Iterator[Stretch]:
+    def _cross(self, opens: Field | None, marker: Found) -> list[Stretch]:
+        if opens and opens.kind == "tool_call" and not self._misreadings_left:
+            return self._give_up_call(marker)
         if opens:
             self._region, self._position = _Region(opens, marker), marker.end
             self._opens_from = marker.start + 1
-            return
+            return []
         if not (call := self._open_call):
             self._region, self._position = self._outside(), marker.end
-        elif (calls := self._calls(*call, marker.start, marker.captures)) is not None:
-            self._region, self._position = self._outside(), marker.end
-            yield from calls
-        elif marker.start < len(self._transcript):  # It may be inside a string, with the true one still to come.
-            self._position = marker.start + 1
-        else:
-            yield from self._give_up_call(call[1])
+            return []
+        values = self._read(*call, marker)
+        if values is None and self._misreadings_left and marker.start < len(self._transcript):
+            self._position = marker.start + 1  # It may be inside a string, with the true one still to come.
+            return []
+        return self._end_call(*call, marker, values)
 
     def _end_last_call(self, field: Field, opened: Found, is_cut: bool) -> list[Stretch]:
         """A call need not be closed, since many end with a stop token."""
-        end = self._transcript.shown_end(opened.end, len(self._transcript))
+        end = len(self._transcript)
+        closed = Found(self._transcript.shown_end(opened.end, end), end, {}, is_final=True)
         may_be_whole = not is_cut or field.parser in _SELF_CLOSING
-        calls = self._calls(field, opened, end, {}) if may_be_whole else None
-        if calls is None:
+        return self._end_call(field, opened, closed, self._read(field, opened, closed) if may_be_whole else None)
+
+    def _read(self, field: Field, opened: Found, closed: Found) -> list[Any] | None:
+        """None if the text between the markers is not in the field's syntax."""
+        try:
+            return field.values(self._transcript.marked(opened.end, closed.start), opened.captures | closed.captures)
+        except MISFITS:
+            self._misreadings_left -= 1
+            return None
+
+    def _end_call(self, field: Field, opened: Found, closed: Found, values: list[Any] | None) -> list[Stretch]:
+        """It is given up unless all the region's calls are valid."""
+        if values is None or self._escapes_grammar(opened):
             return self._give_up_call(opened)
-        self._region = self._outside()
-        return calls
+        try:
+            calls = [self._call(value["function"], field) for value in values]
+        except MISFITS:
+            return self._give_up_call(opened)
+        self._region, self._position = self._outside(), closed.end
+        self._written.add("tool_call")
+        if closed.start <= len(self._turn.start):  # It is the prompt's own.
+            return []
+        return [Stretch("tool_call", text, opened.start, closed.start, name) for name, text in calls]
+
+    def _escapes_grammar(self, opened: Found) -> bool:
+        """Whether the call was written as free text, which the grammar for calls has not checked."""
+        syntax = self._turn.format.calls
+        trigger = syntax.trigger if syntax and self._turn.tools.is_enforced else ""
+        return trigger not in self._transcript.marked(opened.start, opened.end + len(trigger))
 
     def _give_up_call(self, opened: Found) -> list[Stretch]:
         """Its opening becomes content, and what follows is read again."""
@@ -163,22 +192,6 @@ class Scanner:
         self._opens_from = max(opened.end, opened.start + 1)
         self._transcript.reveal(opened.start, opened.end)
         return list(self._text_until(opened.end))
-
-    def _calls(self, field: Field, opened: Found, end: int, captures: JsonObject) -> list[Stretch] | None:
-        """None unless all the region's calls are valid."""
-        syntax = self._turn.format.calls
-        trigger = syntax.trigger if syntax and self._turn.tools.is_enforced else ""
-        if trigger not in self._transcript.marked(opened.start, opened.end + len(trigger)):
-            return None  # It was written as free text, which the grammar has not checked.
-        try:
-            values = field.values(self._transcript.marked(opened.end, end), opened.captures | captures)
-            calls = [self._call(value["function"], field) for value in values]
-        except MISFITS:
-            return None
-        self._written.add("tool_call")
-        if end <= len(self._turn.start):  # It is the prompt's own.
-            return []
-        return [Stretch("tool_call", text, opened.start, end, name) for name, text in calls]
 
     def _call(self, function: JsonObject, field: Field) -> tuple[str, str]:
         marks = self._turn.format.controls.marks

@@ -32,13 +32,17 @@ class Found(NamedTuple):
 
 class PieceDecoder:
     def __init__(
-        self, token_bytes: Callable[[int], bytes], control_ids: Container[int], hidden_ids: Container[int]
+        self, token_bytes: Callable[[int], bytes], control_ids: Container[int], hidden_ids: Container[int], held: int
     ) -> None:
+        """After token healing, the first `held` bytes only write the prompt's ending again."""
         self._token_bytes, self._control_ids, self._hidden_ids = token_bytes, control_ids, hidden_ids
+        self._held = held
         self._detokenizer = Detokenizer()
 
     def piece(self, token: int, *, is_left_out: bool) -> Piece:
-        data, is_control = self._token_bytes(token), token in self._control_ids
+        whole = self._token_bytes(token)
+        data, is_control = whole[self._held :], token in self._control_ids and not self._held
+        self._held = max(0, self._held - len(whole))
         if is_left_out or token in self._hidden_ids:
             return Piece(data.decode(errors="replace") if is_control else "", is_control, is_hidden=True)
         return Piece(self._decoded(data, last=False), is_control, is_hidden=False)

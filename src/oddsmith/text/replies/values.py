@@ -1,7 +1,7 @@
 """The content parsers and the transforms of Transformers' `response_template`. Text that does not fit raises."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import regex
@@ -31,12 +31,20 @@ def _nested(text: str, parser: JsonObject | None) -> Any:
     return text if parser is None else PARSERS[parser.get("name", "text")](text, parser.get("args", {}))
 
 
+def _tags_alone(pattern: regex.Pattern[str], text: str) -> Iterator[regex.Match[str]]:
+    """An argument that is never closed fails the call, and is not lost."""
+    while text := text.lstrip():
+        if not (tag := pattern.match(text)) or not tag.end():
+            raise ValueError("There is text outside the tags.")
+        yield tag
+        text = text[tag.end() :]
+
+
 def _tags(text: str, options: JsonObject) -> JsonObject:
-    """`only_tags` is not Transformers'. With it, an argument that is never closed fails the call, and is not lost."""
-    if options.get("only_tags") and regex.sub(options["tag_pattern"], "", text, flags=regex.DOTALL).strip():
-        raise ValueError("There is text outside the tags.")
+    """`only_tags` is not Transformers'."""
+    pattern = regex.compile(options["tag_pattern"], regex.DOTALL)
     values: dict[str, list[object]] = {}
-    for tag in regex.finditer(options["tag_pattern"], text, flags=regex.DOTALL):
+    for tag in _tags_alone(pattern, text) if options.get("only_tags") else pattern.finditer(text):
         parser = options.get("value_parser")
         if choice := options.get("value_parser_by"):
             parser = choice["parsers"].get(tag[choice["group"]], parser)
