@@ -62,6 +62,31 @@ def server(tiny):
         yield running
 
 
+@pytest.fixture(scope="session")
+def tiny_thinker(tmp_path_factory):
+    """The folder of a small random model with Qwen3's chat template and control tokens."""
+    import reply_families
+
+    return reply_families.save_model(tmp_path_factory.mktemp("thinker"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def thinker(tiny_thinker):
+    return oddsmith.LLM(tiny_thinker)
+
+
+@pytest.fixture(scope="session")
+def thinking_server(tiny_thinker):
+    """Tests may pause it, and kill its engine."""
+    import serving
+
+    flags = ["--sanitize-control-tokens", "--default-chat-template-kwargs", '{"enable_thinking": true}']
+    flags += ["--enable-admin-routes", "--api-key", "none", "--max-json-logprobs", 20_000]
+    with serving.serving(tiny_thinker, *flags, "--disable-uvicorn-access-log") as running:
+        running.http.headers["Authorization"] = "Bearer none"
+        yield running
+
+
 @pytest.fixture(scope="module")
 def ray():
     """A Ray of our own, even where a cluster is running."""

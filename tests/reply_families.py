@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tokenizers
 import transformers
-from tiny_models import byte_level_tokenizer
+from tiny_models import byte_level_tokenizer, save_llama
 
 from oddsmith import CompletionOutput, RequestOutput, SamplingParams
 from oddsmith.frontend.chat import chat_prompt
@@ -96,6 +96,13 @@ def theirs(name):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=_vocabulary(name), chat_template=template_of(name), **_named(name)
     )
+
+
+def save_model(folder, name):
+    """A small random Llama that writes in a family's format, if it is made to."""
+    save_llama(folder, vocab_size=VOCAB_SIZE, max_position_embeddings=2048, eos_token_id=stop_ids(name))
+    theirs(name).save_pretrained(folder)
+    return folder
 
 
 def stop_ids(name):

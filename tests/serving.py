@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ROUTES = {"/v1/completions": {"prompt": "The cat"}, "/v1/chat/completions": {"messages": HELLO}}
+SLOW = {"vllm_xargs": {"fault": "slow"}, "ignore_eos": True}
 
 
 def wait_for(condition, seconds=60):
@@ -37,6 +39,15 @@ def events(lines):
     *chunks, done = [line.removeprefix("data: ") for line in lines if line]
     assert done == "[DONE]"
     return list(map(strict_json, chunks))
+
+
+def named_events(lines):
+    """Those of /v1/responses, where each has a line with its type, and nothing marks the end."""
+    lines = list(filter(None, lines))
+    found = [strict_json(line.removeprefix("data: ")) for line in lines[1::2]]
+    assert lines[::2] == [f"event: {event['type']}" for event in found]
+    assert [event["sequence_number"] for event in found] == list(range(len(found)))
+    return found
 
 
 class Server:
@@ -62,12 +73,23 @@ class Server:
         body = json.dumps({**ROUTES.get(route, {}), **fields})
         response = self.http.post(route, content=body, headers={"Content-Type": "application/json"})
         assert response.status_code == status, response.text
-        return (
-            events(response.text.split("\n")) if fields.get("stream") and status == 200 else strict_json(response.text)
-        )
+        if fields.get("stream") and status == 200:
+            return (named_events if route == "/v1/responses" else events)(response.text.split("\n"))
+        return strict_json(response.text)
 
     def stream(self, route="/v1/completions", **fields):
-        return self.http.stream("POST", route, json={**ROUTES[route], "stream": True, **fields})
+        return self.http.stream("POST", route, json={**ROUTES.get(route, {}), "stream": True, **fields})
+
+    def unread(self, route="/v1/completions", receive_buffer=None, **fields):
+        """The socket of a request whose response no one reads."""
+        client, body = socket.socket(), json.dumps({**ROUTES.get(route, {}), **fields}).encode()
+        if receive_buffer:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        client.connect(("127.0.0.1", self.port))
+        head = f"POST {route} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer none\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall(head.encode() + body)
+        return client
 
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

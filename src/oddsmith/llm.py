@@ -17,7 +17,7 @@ from oddsmith.base import checks as check
 from oddsmith.checkpoints.given_tensors import WeightSource
 from oddsmith.config import EngineArgs, NameOrPath
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.chat import ChatOptions, ReplyOptions, awaiting_reply, chat_prompt
+from oddsmith.frontend.chat import WITHOUT_THINKING, ChatOptions, ReplyOptions, awaiting_reply, chat_prompt
 from oddsmith.frontend.embedding import as_embedding, embedding_asks
 from oddsmith.frontend.frontend import Ask, under_adapter
 from oddsmith.frontend.local import LocalEngine
@@ -288,7 +288,7 @@ class LLM:
             _only_for_chats(chat_template_kwargs=variables)
             return prompt
         messages = check.items("messages", prompt)
-        return chat_prompt(self.get_tokenizer(), messages, variables, **awaiting_reply(messages))
+        return chat_prompt(self.get_tokenizer(), messages, variables, WITHOUT_THINKING, **awaiting_reply(messages))
 
     def _score(self, asks: list[list[Ask]], use_tqdm: Progress, lora_request: object) -> Iterator[RequestOutput]:
         """`asks` has a list for each prompt."""

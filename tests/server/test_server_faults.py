@@ -14,12 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import first, ids
-from serving import ROUTES, events, serving, wait_for
+from serving import ROUTES, SLOW, events, serving, wait_for
 
 from oddsmith.protocol import responses
 
 COMPLETIONS, CHAT = ROUTES
-SLOW = {"vllm_xargs": {"fault": "slow"}, "ignore_eos": True}
 JSON = {"Content-Type": "application/json"}
 
 
@@ -155,20 +154,9 @@ def test_requests_with_the_same_id_are_independent(server, llm):
             )
 
 
-def raw_request(server, receive_buffer=None, **fields):
-    client, body = socket.socket(), json.dumps({"prompt": "The", **fields}).encode()
-    if receive_buffer:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-    client.connect(("127.0.0.1", server.port))
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\n"
-    head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-    client.sendall(head.encode() + body)
-    return client
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_sequences(server, stream):
-    with raw_request(server, max_tokens=500, n=8, stream=stream, **SLOW):  # Left alone, it would take 40 s.
+    with server.unread(max_tokens=500, n=8, stream=stream, **SLOW):  # Left alone, it would take 40 s.
         wait_for(lambda: server.metric("kv_cache_usage_perc"))
     wait_for(server.is_idle, 10)
 
@@ -176,7 +164,7 @@ def test_a_client_that_hangs_up_frees_its_sequences(server, stream):
 def test_a_client_that_stops_reading_is_dropped(tiny):
     with serving(tiny, "--client-timeout", 1, "--max-logprobs", -1) as server:
         fields = {"logprobs": -1, "return_tokens_as_token_ids": True, "n": 8, "max_tokens": 500}
-        with raw_request(server, 4096, stream=True, **fields, **SLOW):
+        with server.unread(receive_buffer=4096, stream=True, **fields, **SLOW):
             wait_for(lambda: server.metric("kv_cache_usage_perc"))
             wait_for(server.is_idle)
             assert server.metric("generation_tokens_total") < 8 * 300
@@ -320,7 +308,7 @@ def test_200_clients_good_bad_and_gone(tiny, llm):
             "use_beam_search": number % 9 == 0,
         }
         if kind == "gone":
-            with raw_request(server, prompt=prompt, max_tokens=400, ignore_eos=True, stream=number % 2 == 0):
+            with server.unread(prompt=prompt, max_tokens=400, ignore_eos=True, stream=number % 2 == 0):
                 time.sleep(rng.random() / 4)
         elif kind in ("bad", "failing"):
             fault = (

@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import time
 
 import pytest
 from reply_families import (
@@ -80,7 +81,7 @@ def test_what_the_template_writes_is_read_back_however_the_stream_is_cut(name):
         assert essence(whole) == expected
         places = range(1, len(ids))
         several = (sorted(rng.sample(places, rng.randrange(len(places)))) for _ in range(5))
-        for cuts in [places, *([place] for place in places[:: max(1, len(ids) // 12)]), *several]:
+        for cuts in [places, *([place] for place in places), *several]:
             assert parsed(ours(name), prompt, ids, cuts) == whole
 
 
@@ -174,6 +175,23 @@ def test_a_call_that_is_cut_short_is_no_call():
     ids = written("qwen3_5", saying("", CALLS[:1], "Hm."))
     for end in range(len(ids) - 12, len(ids) - 1):
         assert essence(parsed(ours("qwen3_5"), prompt_for("qwen3_5"), ids[:end], ending="length"))[2] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "loop"),
+    [
+        ("qwen3", "", "<tool_call>x</tool_call>"),
+        ("qwen3", "", '<tool_call>{"name": "other"}</tool_call>'),
+        ("qwen3_5", "</think><tool_call>\n<function=note>\n", "<parameter=a></function></tool_call>"),
+        ("mistral", "", "[TOOL_CALLS]a[ARGS]x"),
+    ],
+)
+def test_a_model_that_is_stuck_in_a_loop_does_not_stall_the_parser(name, opening, loop):
+    """Trying each opening with each closing would take minutes."""
+    start = time.thread_time()
+    _, content, calls = read(name, opening + loop * 1000)
+    assert time.thread_time() - start < 5
+    assert (content.count(loop), calls) == (1000, [])
 
 
 def test_parts_name_their_tokens():

@@ -8,7 +8,7 @@ import pytest
 from helpers import cli
 from jobs import ERROR, run_job, write_jsonl
 from peft_adapters import save_adapter
-from serving import serving, wait_for
+from serving import HELLO, serving, wait_for
 
 from oddsmith import LLM, SamplingParams
 from oddsmith.data import read_provenance
@@ -54,6 +54,33 @@ def test_a_requests_model_names_its_adapter(served, expected, tiny, folder):
     assert [(model.id, model.parent) for model in served.openai.models.list()] == [("m", None), ("a", "m"), ("b", "m")]
     assert served.post("/v1/completions", model="a")["system_fingerprint"] == LLM(tiny, lora=folder / "a").fingerprint
     served.post("/v1/completions", 404, model="c")
+
+
+def test_every_route_that_runs_the_model_runs_the_adapter(served):
+    bodies = {
+        "/v1/completions": {"prompt": "The cat", "seed": 0, **GREEDY},
+        "/v1/chat/completions": {"messages": HELLO, **GREEDY, "logprobs": True},
+        "/v1/responses": {"input": "Hello", "temperature": 0, "max_output_tokens": 4, "top_logprobs": 1},
+        "/v1/decisions": {"input": "Hello", "questions": [{"type": "predicate", "instructions": "Is it?"}]},
+        "/v1/loglikelihood": {"requests": [{"context": "The", "continuation": " cat"}]},
+        "/v1/surprisal": {"texts": "The cat"},
+        "/v1/embeddings": {"input": "The cat"},
+    }
+    paths = served.http.get("/openapi.json").json()["paths"]
+    posted = {path for path in paths if path.startswith("/v1/") and "post" in paths[path]}
+    assert bodies.keys() >= {path for path in posted if not path.endswith("_lora_adapter")}
+
+    def numbers(response):
+        return json.dumps(
+            next(response[name] for name in ("choices", "logprobs", "answers", "data") if name in response)
+        )
+
+    for route, body in bodies.items():
+        base, a, b, again = (served.post(route, model=name, **body) for name in "maba")
+        assert len({numbers(base), numbers(a), numbers(b)}) == 3, route
+        assert (numbers(again), a["model"]) == (numbers(a), "a")
+        assert a["system_fingerprint"] == served.post("/v1/completions", model="a")["system_fingerprint"]
+        served.post(route, 404, model="c", **body)
 
 
 def test_loading_and_unloading(served, expected, folder):

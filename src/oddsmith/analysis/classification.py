@@ -55,6 +55,8 @@ class Classification:
             context = context.at_answer()
         self._rivals = scorer.labels(context, list(itertools.chain(*spellings.values())))
         self.context_ids = self._rivals.context_ids
+        self.longest = max(len(window.token_ids) for window in self._rivals.windows)
+        """The most tokens that the context has with a label."""
         # A tokenizer that normalises can give two spellings the same tokens, which must count once.
         self._tokens = [tuple(window.token_ids[window.context_length :]) for window in self._rivals.windows]
         unclaimed = iter(self._tokens)

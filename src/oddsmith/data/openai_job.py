@@ -27,7 +27,7 @@ from oddsmith.outputs import RequestOutput
 from oddsmith.protocol import errors
 from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.decisions import Decisions, DecisionsRequest
-from oddsmith.protocol.replies import Reply, envelope
+from oddsmith.protocol.replies import WholeReply, envelope
 from oddsmith.protocol.routes import GENERATING_ROUTES, reply_to
 from oddsmith.protocol.translate import AnyGeneration, Translator, in_the_words_of
 
@@ -37,7 +37,7 @@ _ROUTES: dict[str, type[AnyGeneration | DecisionsRequest]] = {**GENERATING_ROUTE
 class _AdmittedLine(NamedTuple):
     record: Record
     id: str
-    reply: Reply | Decisions | Exception
+    reply: WholeReply | Exception
     requests: list[Request]
 
 
@@ -79,12 +79,12 @@ class _Answerer:
 
     def _requests(
         self, body: AnyGeneration | DecisionsRequest, about: JsonObject, number: int
-    ) -> tuple[Reply | Decisions, list[Request]]:
+    ) -> tuple[WholeReply, list[Request]]:
         engine, adapter = self._engine, self._body_checker.lora_request(body)
         if isinstance(body, DecisionsRequest):
             self._translator.check_variables(body.chat_template_kwargs)
-            decisions = Decisions(body, about, engine.tokenizer, engine.config.context_length)
-            return decisions, engine.admit_final(under_adapter(decisions.asks(self._scorer), adapter))
+            decisions = Decisions(body, about, self._scorer, engine.tokenizer, engine.config.context_length)
+            return decisions, engine.admit_final(under_adapter(decisions.asks, adapter))
         translated = self._translator.translate(body)
         if translated.params.seed is None:
             translated.params.seed = row_seed(self._seed, number)

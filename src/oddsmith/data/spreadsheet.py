@@ -14,7 +14,7 @@ _LEFT_OUT = {
     *("prompt_token_ids", "generated_tokens", "scored_positions", "embeddings"),
     *("params", "batch_uuid", "time_taken_llm", "metrics"),
 }
-_ON_REQUEST = {"logprobs", "prompt_logprobs", "completions", "completion_scores"}
+_ON_REQUEST = {"logprobs", "prompt_logprobs", "completions", "completion_scores", "generated_messages"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 

@@ -17,7 +17,7 @@ from oddsmith.data.scored_columns import IDS, scored_columns
 from oddsmith.data.token_rows import chosen_tokens, has_ids, unpadded_ids
 from oddsmith.engine.resolve import EngineConfig
 from oddsmith.errors import InvalidRequestError
-from oddsmith.frontend.chat import ChatOptions, ChatPrompt, ReplyOptions, awaiting_reply, chat_prompt
+from oddsmith.frontend.chat import WITHOUT_THINKING, ChatOptions, ChatPrompt, ReplyOptions, awaiting_reply, chat_prompt
 from oddsmith.frontend.embedding import as_embedding, embedding_asks
 from oddsmith.frontend.frontend import Ask
 from oddsmith.logprobs import Logprobs
@@ -134,9 +134,6 @@ class TaskMaker:
         options["chat_template"] = self._template
         return chat_prompt(self._tokenizer, messages, variables, reply, **options)
 
-    def _awaiting_reply(self, messages: list[Row]) -> ChatPrompt:
-        return self._render(messages, **awaiting_reply(messages))
-
     def _chat(self, row: Row, messages: list[Row]) -> ChatPrompt:
         options, choice = awaiting_reply(messages), row.get("tool_choice")
         if tools := nested_cell(row, "tools"):
@@ -226,7 +223,7 @@ class TaskMaker:
             return self._scorer.pair(_text_cell(row, context) if context else "", text)
         if awaiting_reply(messages)["continue_final_message"]:
             raise InvalidRequestError(f"Both {scored} and the assistant's last turn could be scored. Keep one.")
-        return self._scorer.pair(self._awaiting_reply(messages), text)
+        return self._scorer.pair(self._render(messages, **awaiting_reply(messages)), text)
 
     def _generated(self, row: Row) -> list[Passage]:
         """The very tokens that an earlier job wrote, which its text might not encode to."""
@@ -280,7 +277,7 @@ class TaskMaker:
             raise _missing("at least one label")
         context = row.get("context")
         if (messages := self._messages(row)) is not None:
-            context = self._awaiting_reply(messages)
+            context = self._render(messages, WITHOUT_THINKING, **awaiting_reply(messages))
         elif context is None and has_ids(row):
             context = unpadded_ids(row)
         elif context is None:

@@ -35,6 +35,10 @@ class ReplyOptions(TypedDict, total=False):
     reasoning_effort: object
 
 
+WITHOUT_THINKING: ReplyOptions = {"reasoning_effort": "none"}
+"""For labels, which are weighed as the first words of a reply."""
+
+
 @dataclass(frozen=True)
 class ChatPrompt:
     """Admission adds no special tokens, since the template has written them, and gives beams a reply's length."""

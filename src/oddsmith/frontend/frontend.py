@@ -41,6 +41,11 @@ def under_adapter(asks: Iterable[Ask], lora_request: object) -> list[Ask]:
     return [ask._replace(lora_request=lora_request) for ask in asks]
 
 
+def scoring_asks(asks: Iterable[Ask], cache_salt: str | None, priority: int | None) -> list[Ask]:
+    """Gives a caller's salt and priority to asks whose prompts are token ids."""
+    return [Ask({"prompt_token_ids": ask.prompt, "cache_salt": cache_salt}, ask.params, priority or 0) for ask in asks]
+
+
 class _Settings(NamedTuple):
     """What follows from the params alone. The prompts of one call share it."""
 

@@ -76,10 +76,11 @@ class PromptReader:
 
 def too_long(size: str, max_model_len: int, room: int, param: str) -> InvalidRequestError:
     """The first sentence has OpenAI's wording and code, by which litellm and LangChain know an overflow."""
+    advice = ", or set truncate_prompt_tokens" if param == "prompt" else ""
     return InvalidRequestError(
         f"This model's maximum context length is {max_model_len} tokens (context_length_exceeded). "
         f"The prompt has {size}, and max_model_len={max_model_len} leaves room for {room} tokens. "
-        "Shorten it, or set truncate_prompt_tokens.",
+        f"Shorten it{advice}.",
         param,
     )
 

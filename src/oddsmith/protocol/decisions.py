@@ -11,10 +11,11 @@ from oddsmith.analysis.classification import Classification
 from oddsmith.analysis.scoring import Scorer
 from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject, json_safe
-from oddsmith.frontend.chat import ChatPrompt, chat_prompt
-from oddsmith.frontend.frontend import Ask
+from oddsmith.frontend.chat import WITHOUT_THINKING, ChatPrompt, chat_prompt
+from oddsmith.frontend.frontend import Ask, scoring_asks
 from oddsmith.frontend.prompts import too_long
 from oddsmith.outputs import ClassificationOutput, RequestOutput
+from oddsmith.protocol.replies import WholeReply
 from oddsmith.protocol.requests import Body, Many, ModelRequest
 from oddsmith.protocol.responses import Closed
 from oddsmith.protocol.responses_api.items import Content, Input, as_messages, content_text
@@ -91,6 +92,10 @@ class DecisionsRequest(ModelRequest):
     cache_salt: str | None = None
     priority: int | None = None
 
+    @property
+    def option_count(self) -> int:
+        return sum(len(question.options()) for question in self.questions)
+
 
 class OptionProbability(Closed):
     value: str | bool | int
@@ -141,52 +146,35 @@ def _spellings(options: Sequence[_Option], prompt: ChatPrompt) -> dict[str, list
     return {text: [form for form in own if form == text or claims[form] == 1] for text, own in forms.items()}
 
 
-class Decisions:
+class Decisions(WholeReply):
     """Makes the requests for one body, and its response from their outputs."""
 
-    def __init__(self, body: DecisionsRequest, envelope: JsonObject, tokenizer: Tokenizer, context_length: int) -> None:
+    def __init__(
+        self, body: DecisionsRequest, envelope: JsonObject, scorer: Scorer, tokenizer: Tokenizer, context_length: int
+    ) -> None:
         self._body, self._envelope = body, envelope
-        messages = as_messages(body.input)
-        self._asked: list[tuple[ChatPrompt, dict[str, list[str]]]] = []
-        for question in body.questions:
-            prompt = chat_prompt(
-                tokenizer,
-                _asking(messages, question),
-                body.chat_template_kwargs,
-                {"reasoning_effort": "none"},
-                add_generation_prompt=True,
-            ).at_answer()
+        self._classifications: list[Classification] = []
+        messages, asks = as_messages(body.input), list[Ask]()
+        for question in body.questions:  # One at a time, so that an input that is too long is tokenized only once.
+            asking, variables = _asking(messages, question), body.chat_template_kwargs
+            prompt = chat_prompt(tokenizer, asking, variables, WITHOUT_THINKING, add_generation_prompt=True).at_answer()
             if far_exceeds(tokenizer, prompt.text, context_length):
                 raise too_long(f"{len(prompt.text)} characters", context_length, context_length, "input")
-            self._asked.append((prompt, _spellings(question.options(), prompt)))
-        self._classifications: list[Classification] = []
-
-    @property
-    def sequences(self) -> int:
-        """Known before anything is tokenized."""
-        return sum(len(own) for _, labels in self._asked for own in labels.values())
-
-    def asks(self, scorer: Scorer) -> list[Ask]:
-        self._classifications = [Classification(scorer, prompt, labels) for prompt, labels in self._asked]
-        return [
-            Ask(
-                {"prompt_token_ids": ask.prompt, "cache_salt": self._body.cache_salt},
-                ask.params,
-                self._body.priority or 0,
-            )
-            for classification in self._classifications
-            for ask in classification.asks()
-        ]
+            classification = Classification(scorer, prompt, _spellings(question.options(), prompt))
+            if classification.longest > context_length:
+                raise too_long(f"{classification.longest} tokens", context_length, context_length, "input")
+            self._classifications.append(classification)
+            asks += classification.asks()
+        self.asks = scoring_asks(asks, body.cache_salt, body.priority)
 
     def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
         unread = iter(outputs)
         results = [classification.read(unread) for classification in self._classifications]
-        tokens = sum(len(output.prompt_token_ids) for output in outputs)
         return {
             "model": self._envelope["model"],
             "system_fingerprint": self._envelope["system_fingerprint"],
             "answers": list(map(_answer, self._body.questions, results)),
-            "usage": usage(tokens, sum(output.num_cached_tokens for output in outputs), 0, 0),
+            "usage": usage(outputs),
         }
 
 

@@ -16,7 +16,7 @@ from oddsmith.frontend.frontend import Ask
 from oddsmith.outputs import RequestOutput
 from oddsmith.pooling_params import PoolingParams
 from oddsmith.protocol.logprobs import encoded_array
-from oddsmith.protocol.replies import usage
+from oddsmith.protocol.replies import WholeReply, usage
 from oddsmith.protocol.requests import Many, ModelRequest
 from oddsmith.protocol.responses import EncodedArray, Usage
 
@@ -88,16 +88,14 @@ class EmbeddingList(BaseModel):
     usage: Usage
 
 
-class EmbeddingReply:
+class EmbeddingReply(WholeReply):
     def __init__(self, request: EmbeddingRequest, envelope: JsonObject) -> None:
         self._as_base64, self._envelope = request.encoding_format == "base64", envelope
 
     def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
-        tokens = sum(len(output.prompt_token_ids) for output in outputs)
-        cached = sum(output.num_cached_tokens for output in outputs)
         data = [self._entry(index, output) for index, output in enumerate(outputs)]
         head = self._envelope | {"id": f"embd-{self._envelope['id']}", "object": "list"}
-        return head | {"data": data, "usage": usage(tokens, 0, cached)}
+        return head | {"data": data, "usage": usage(outputs)}
 
     def _entry(self, index: int, output: RequestOutput) -> JsonObject:
         pooled = as_embedding(output).outputs

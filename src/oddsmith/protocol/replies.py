@@ -27,12 +27,13 @@ from oddsmith.text.replies.turn import Turn
 from oddsmith.text.tokenizer import Tokenizer
 
 
-def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> JsonObject:
+def usage(prompts: Sequence[RequestOutput], completion_tokens: int = 0) -> JsonObject:
+    prompt_tokens = sum(len(prompt.prompt_token_ids) for prompt in prompts)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": sum(prompt.num_cached_tokens for prompt in prompts)},
     }
 
 
@@ -57,14 +58,18 @@ class ReplyContext(NamedTuple):
         return ReplyParser(self.turn, self.tokenizer, self.params, output, index)
 
 
-class Reply(ABC):
-    """The response to one request, whole or as the chunks of a stream."""
-
-    names_events = False
-    """Whether each chunk is an event with the name of its `type`. If not, the stream ends with [DONE]."""
+class WholeReply(ABC):
+    """Writes the response to one request."""
 
     @abstractmethod
     def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject: ...
+
+
+class Reply(WholeReply):
+    """It can also write it as the chunks of a stream."""
+
+    names_events = False
+    """Whether each chunk is an event with the name of its `type`. If not, the stream ends with [DONE]."""
 
     def first_chunks(self) -> Iterator[JsonObject]:
         return iter(())
@@ -142,13 +147,8 @@ class _ChoicesReply(Reply):
                 choice["logprobs_arrays"] = as_base64(new.logprobs)
             yield choice | self._choice(index, prompt, new, is_first)
 
-    def _usage(self, prompts: Sequence[RequestOutput], generated: int) -> JsonObject:
-        return usage(
-            sum(len(p.prompt_token_ids) for p in prompts), generated, sum(p.num_cached_tokens for p in prompts)
-        )
-
     def _total_usage(self) -> JsonObject:
-        return self._usage(list(self._prompts.values()), sum(self._generated.values()))
+        return usage(list(self._prompts.values()), sum(self._generated.values()))
 
     def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
         choices = [choice for index, output in enumerate(outputs) for choice in self._choices(index, output)]
@@ -161,7 +161,7 @@ class _ChoicesReply(Reply):
             for one in (*self._opening(choice["index"]), choice):
                 chunk = {**self._envelope, "object": self.chunk_object, "choices": [one]}
                 if options and options.include_usage and options.continuous_usage_stats:
-                    chunk["usage"] = self._usage([output], self._generated[one["index"]] if one is choice else 0)
+                    chunk["usage"] = usage([output], self._generated[one["index"]] if one is choice else 0)
                 yield chunk | self._top_level() if top_level_due else chunk
                 top_level_due = False
 

@@ -23,6 +23,7 @@ from oddsmith.protocol.responses_api import shapes
 from oddsmith.protocol.responses_api.request import ResponsesRequest
 from oddsmith.server.access import AccessMiddleware
 from oddsmith.server.admin import add_admin_routes
+from oddsmith.server.admission import ModelBody
 from oddsmith.server.body import LimitedRoute
 from oddsmith.server.errors import error_response
 from oddsmith.server.lazy_response import LazyResponse
@@ -41,7 +42,7 @@ class _Routes:
     def __init__(self, service: Service) -> None:
         self._service, self._tokenizer, self._config = service, service.tokenizer, service.engine.config
         self._started = int(time.time())
-        self._body_checker = service.body_checker
+        self._body_checker, self._limits = service.admission.body_checker, service.admission.limits
         self._tokenizer_class = self._config.model.checkpoint.tokenizer_class()
 
     def _checked(self, body: requests.ModelRequest) -> dict[str, str]:
@@ -49,47 +50,48 @@ class _Routes:
         names = self._body_checker.check(body)
         return {IGNORED_HEADER: ", ".join(names)[:2000]} if names else {}
 
-    def _deliver(self, body: requests.ModelRequest, parts: AsyncGenerator[bytes, None]) -> Response:
-        streams = isinstance(body, requests.GenerationRequest) and bool(body.stream)
-        return LazyResponse(parts, streams, self._checked(body))
+    def _run(self, body: ModelBody, request_id: str | None) -> Response:
+        streams = False
+        if isinstance(body, requests.GenerationRequest):
+            streams, request_id = bool(body.stream), request_id or body.request_id
+        return LazyResponse(self._service.respond(body, request_id, streams), streams, self._checked(body))
 
     async def completions(self, body: requests.CompletionRequest, request_id: RequestId = None) -> Response:
-        return self._deliver(body, self._service.generate(body, request_id))
+        return self._run(body, request_id)
 
     async def chat_completions(self, body: requests.ChatRequest, request_id: RequestId = None) -> Response:
-        self._service.add_template_defaults(body)
-        return self._deliver(body, self._service.generate(body, request_id))
+        return self._run(body, request_id)
 
     async def create_response(self, body: ResponsesRequest, request_id: RequestId = None) -> Response:
-        self._service.add_template_defaults(body)
-        return self._deliver(body, self._service.generate(body, request_id))
+        return self._run(body, request_id)
 
     async def decisions(self, body: DecisionsRequest) -> Response:
-        self._service.add_template_defaults(body)
-        return self._deliver(body, self._service.decide(body))
+        return self._run(body, None)
 
     async def loglikelihood(self, body: requests.LoglikelihoodRequest, request_id: RequestId = None) -> Response:
-        return self._deliver(body, self._service.score(body, request_id))
+        return self._run(body, request_id)
 
     async def surprisal(self, body: requests.SurprisalRequest, request_id: RequestId = None) -> Response:
-        return self._deliver(body, self._service.score(body, request_id))
+        return self._run(body, request_id)
 
     async def embeddings(self, body: EmbeddingRequest, request_id: RequestId = None) -> Response:
-        return self._deliver(body, self._service.embed(body, request_id))
+        return self._run(body, request_id)
 
-    async def _computed(self, work: Callable[[], object]) -> AsyncGenerator[bytes, None]:
-        yield await self._service.off_the_loop(lambda: orjson.dumps(work()))
+    def _compute(self, body: requests.ModelRequest, work: Callable[[], object]) -> Response:
+        async def parts() -> AsyncGenerator[bytes, None]:
+            yield await self._service.off_the_loop(lambda: orjson.dumps(work()))
+
+        return LazyResponse(parts(), False, self._checked(body))
 
     async def tokenize(self, body: requests.TokenizeRequest) -> Response:
         def work() -> object:
             if (body.prompt is None) == (body.messages is None):
                 raise InvalidRequestError("Set either prompt or messages.", "prompt")
             if body.prompt is not None:
-                tokens = self._service.limits.encode(body.prompt, body.add_special_tokens is not False, "prompt")
+                tokens = self._limits.encode(body.prompt, body.add_special_tokens is not False, "prompt")
             else:
-                self._service.add_template_defaults(body)
-                chat = self._service.translator.render(body, body.messages or [])
-                tokens = self._service.limits.encode(chat, body.add_special_tokens is True, "messages")
+                chat = self._service.admission.render(body, body.messages or [])
+                tokens = self._limits.encode(chat, body.add_special_tokens is True, "messages")
             pieces = self._tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
             return {
                 "count": len(tokens),
@@ -98,15 +100,15 @@ class _Routes:
                 "token_strs": pieces,
             }
 
-        return self._deliver(body, self._computed(work))
+        return self._compute(body, work)
 
     async def detokenize(self, body: requests.DetokenizeRequest) -> Response:
         def work() -> object:
-            self._service.limits.check_tokens(body.tokens, "tokens")
+            self._limits.check_tokens(body.tokens, "tokens")
             tokens = check.token_ids("tokens", body.tokens, self._config.vocab_size)
             return {"prompt": self._tokenizer.decode(tokens)}
 
-        return self._deliver(body, self._computed(work))
+        return self._compute(body, work)
 
     async def tokenizer_info(self) -> responses.TokenizerInfo:
         return responses.TokenizerInfo(

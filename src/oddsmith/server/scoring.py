@@ -1,7 +1,7 @@
 """From the bodies of the scoring routes to what they ask of the engine, and to their results."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Unpack
 
 from oddsmith.analysis.scoring import Scorer
@@ -11,6 +11,7 @@ from oddsmith.engine.resolve import EngineConfig
 from oddsmith.frontend.chat import ChatOptions, ChatPrompt, chat_prompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.outputs import RequestOutput
+from oddsmith.protocol.replies import WholeReply, usage
 from oddsmith.protocol.requests import LoglikelihoodRequest, Pair, ScoredChat, SurprisalRequest
 from oddsmith.server.token_limits import TokenLimits
 from oddsmith.text.tokenizer import Tokenizer
@@ -25,6 +26,17 @@ class Entry(NamedTuple):
     read: Callable[[Iterator[RequestOutput]], JsonObject]
     records: int = 0
     """How many objects its result lists."""
+
+
+class ScoringReply(WholeReply):
+    def __init__(self, entries: Sequence[Entry], envelope: JsonObject) -> None:
+        self._entries, self._envelope = entries, envelope
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
+        unread = iter(outputs)
+        data = [{"index": index, **entry.read(unread)} for index, entry in enumerate(self._entries)]
+        head = self._envelope | {"id": f"score-{self._envelope['id']}", "object": "list"}
+        return head | {"data": data, "usage": usage(outputs)}
 
 
 def listed_field(body: ScoringRequest) -> str:

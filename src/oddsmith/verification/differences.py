@@ -10,7 +10,7 @@ from oddsmith.verification.report import Difference
 
 _Path = tuple[str | int, ...]
 # Every other list runs along the tokens.
-_NOT_BY_TOKEN = ("choices", "completions", "label_scores", "tool_calls", "shape")
+_NOT_BY_TOKEN = ("choices", "completions", "label_scores", "tool_calls", "token_parts", "shape")
 _TOKEN_FIELDS = ("generated_tokens", "token_ids", "tokens", "token", "token_id")
 
 

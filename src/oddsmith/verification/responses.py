@@ -28,11 +28,14 @@ from oddsmith.verification.scoring import ClaimedOutput, measuring, require_raw
 # Another engine's sampling fields may be ones that we refuse, and raw logprobs depend on none of them.
 _PROMPT_FIELDS = {
     *Conversation.model_fields,
-    *("prompt", "messages", "add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
+    *("prompt", "messages", "add_special_tokens", "truncate_prompt_tokens", "truncation_side", "token_healing"),
 }
 _ABOUT_PROMPT = ("seed", "prompt_token_ids", "prompt_logprobs", "prompt_logprobs_arrays", "prompt_entropy")
 # OpenAI has no such fields, so a client may have dropped them.
-_OUR_FIELDS = (*_ABOUT_PROMPT, "stop_reason", "cumulative_logprob", "score", "token_ids", "logprobs_arrays")
+_OUR_FIELDS = (
+    *_ABOUT_PROMPT,
+    *("stop_reason", "cumulative_logprob", "score", "token_ids", "token_parts", "logprobs_arrays"),
+)
 _LOGPROB_FIELDS = ("logprobs", "logprobs_arrays", "prompt_logprobs", "prompt_logprobs_arrays", "cumulative_logprob")
 _OTHER_PROMPT = (
     "Some responses count another number of prompt tokens than this model's tokenizer and template give. "
@@ -63,6 +66,7 @@ class _Checker:
     def check(self, exchange: Exchange) -> Check | None:
         if (body := exchange.response()) is None:
             return None
+        _refuse_other_routes(body)
         response, request = Response.model_validate(body), exchange.request()
         require(response.object != "chat.completion.chunk", None, "It is a chunk of a stream. Save whole responses.")
         version = arithmetic_version_in(response.system_fingerprint or "")
@@ -126,6 +130,12 @@ class _Checker:
         return measuring(self._engine, claimed, adapter_named(self._engine, request.get("model")), tuple(notes))
 
 
+def _refuse_other_routes(body: JsonObject) -> None:
+    only = "Only responses of /v1/chat/completions and /v1/completions can be verified."
+    require(body.get("object") != "response", None, f"It comes from /v1/responses. {only}")
+    require("choices" in body, None, f"It has no choices. {only}")
+
+
 def _parsed(request: JsonObject) -> ChatRequest | CompletionRequest:
     return ChatRequest.model_validate(request) if "messages" in request else CompletionRequest.model_validate(request)
 
@@ -138,6 +148,6 @@ def _comparable(body: JsonObject, claimed: JsonObject) -> JsonObject:
     lost = [name for name in _OUR_FIELDS if not any(name in choice for choice in claimed["choices"])]
     choices = [{name: choice[name] for name in choice if name not in lost} for choice in body["choices"]]
     for choice in choices:
-        if calls := choice.get("message", {}).get("tool_calls"):  # Their ids are random.
+        if calls := choice.get("message", {}).get("tool_calls"):  # Their ids are not the model's work.
             choice["message"] = choice["message"] | {"tool_calls": [call | {"id": None} for call in calls]}
     return parts | {"choices": choices}

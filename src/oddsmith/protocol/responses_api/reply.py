@@ -15,7 +15,9 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "tool_call": "fc"}
 _EVENT_STEMS = {"reasoning": "reasoning_text", "content": "output_text", "tool_call": "function_call_arguments"}
 
 
-def usage(input_tokens: int, cached_tokens: int, output_tokens: int, reasoning_tokens: int) -> JsonObject:
+def usage(prompts: Sequence[RequestOutput], output_tokens: int = 0, reasoning_tokens: int = 0) -> JsonObject:
+    input_tokens = sum(len(prompt.prompt_token_ids) for prompt in prompts)
+    cached_tokens = sum(prompt.num_cached_tokens for prompt in prompts)
     return {
         "input_tokens": input_tokens,
         "input_tokens_details": {"cached_tokens": cached_tokens, "cache_write_tokens": 0},
@@ -68,6 +70,7 @@ class ResponsesReply(Reply):
         self._items: list[_Item] = []
         self._token_ids: list[int] = []
         self._logprobs: list[object] = []
+        self._masks: list[list[int]] = []
         self._ending: JsonObject = {}
         self._events = 0
 
@@ -88,6 +91,8 @@ class ResponsesReply(Reply):
             self._token_ids += new.token_ids
             if new.logprobs is not None:
                 self._logprobs += self._writer.for_chat(new.logprobs)["content"]
+            if new.sampling_mask is not None:
+                self._masks += new.sampling_mask.token_ids
             for part in parser.feed(new):
                 if part.kind != "reasoning" or self._request.include_reasoning is not False:
                     yield from self._grow(part)
@@ -155,11 +160,14 @@ class ResponsesReply(Reply):
         return "completed" if is_whole else str(self._ending["status"])
 
     def _ending_of(self, output: RequestOutput, last: CompletionOutput, parts: list[Part]) -> JsonObject:
-        counts = len(output.prompt_token_ids), output.num_cached_tokens, len(self._token_ids), reasoning_tokens(parts)
         ending: JsonObject = {"status": "completed"}
-        if last.finish_reason == "length":
-            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        ending |= {"usage": usage(*counts), "seed": output.seed}
+        if last.finish_reason != "stop":  # OpenAI has no reason for a request that a pause has aborted.
+            reason = "max_output_tokens" if last.finish_reason == "length" else None
+            ending = {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        ending["usage"] = usage([output], len(self._token_ids), reasoning_tokens(parts))
+        ending |= {"seed": output.seed, "stop_reason": last.stop_reason}
+        if self._masks:
+            ending["sampling_mask"] = self._masks
         if self._request.return_token_ids:
             ending |= {"prompt_token_ids": output.prompt_token_ids, "token_ids": self._token_ids}
         if last.logprobs is not None:

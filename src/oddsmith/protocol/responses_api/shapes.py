@@ -56,7 +56,7 @@ class OutputCall(_Item):
 
 
 class IncompleteDetails(Closed):
-    reason: Literal["max_output_tokens"]
+    reason: Literal["max_output_tokens"] | None
 
 
 class Response(Closed):
@@ -84,6 +84,8 @@ class Response(Closed):
     text: JsonObject
     reasoning: JsonObject | None
     seed: int
+    stop_reason: int | str | None
+    sampling_mask: list[list[int]] | None = None
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
     logprobs: list[TokenLogprob] | None = None
