@@ -17,12 +17,8 @@ PREDICATE = {"type": "predicate", "name": "lit", "instructions": "Is it lit?"}
 CHOICES = [{"value": "lamp", "description": "A light."}, {"value": "the cat"}, {"value": True}]
 CHOICE = {"type": "choice", "instructions": "What is lit?", "choices": CHOICES}
 SCORE = {"type": "score", "instructions": "How bright?", "levels": [{"label": str(level)} for level in (1, 2, 3)]}
-ASKED = [
-    {
-        "role": "user",
-        "content": f"{TEXT}\n\nWhat is lit?\nAnswer with one of these options:\n- lamp: A light.\n- the cat\n- true",
-    }
-]
+OPTIONS = "Options:\nlamp: A light.\nthe cat\ntrue\nReply with one option and nothing else."
+ASKED = [{"role": "user", "content": f"{TEXT}\n\nWhat is lit?\n{OPTIONS}"}]
 SPELLINGS = {"lamp": ["Lamp", "lamp"], "the cat": ["The cat", "the cat"], "true": ["True", "true"]}
 
 

@@ -127,8 +127,9 @@ def _asking(messages: list[JsonObject], question: Question) -> list[JsonObject]:
     if isinstance(question, Predicate):
         request = "Answer Yes or No."
     else:
-        lines = (f"- {text}: {about}" if about else f"- {text}" for text, about, _ in question.options())
-        request = "\n".join(["Answer with one of these options:", *lines])
+        # After a list with dashes, small models put far less probability on the options themselves.
+        lines = (f"{text}: {about}" if about else text for text, about, _ in question.options())
+        request = "\n".join(["Options:", *lines, "Reply with one option and nothing else."])
     text = f"{content_text(question.instructions)}\n{request}"
     if messages and messages[-1]["role"] == "user":
         return [*messages[:-1], {"role": "user", "content": f"{messages[-1]['content']}\n\n{text}"}]
