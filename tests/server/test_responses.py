@@ -1,6 +1,7 @@
 """/v1/responses, against the official client's types and against the chat route."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import openai.types.responses as official
@@ -89,6 +90,19 @@ def test_output_items_go_back_as_input(served):
     history = [{"role": "system", "content": "Be brief."}, *QUESTION, saying("One moment, 🦉.", CALLS, "Cold, 7 °C.")]
     history += [{"role": "tool", "content": name} for name, _ in CALLS]
     assert response.prompt_token_ids == served.post("/tokenize", messages=history, tools=TOOLS)["tokens"]
+
+
+def test_settings_are_given_back_whatever_numbers_they_hold(served):
+    tool = {"type": "function", "name": "count", "parameters": {"maximum": 10**30, "minimum": -math.inf}}
+    response = served.post(RESPONSES, input="Rain?", tools=[tool], metadata={"a": "é"}, max_output_tokens=1)
+    assert response["tools"][0]["parameters"] == {"maximum": 10**30, "minimum": None}
+    assert (response["metadata"], response["max_output_tokens"], response["store"]) == ({"a": "é"}, 1, False)
+
+
+def test_arguments_that_nest_too_deep_to_parse_are_shown_as_written(served):
+    call = {"type": "function_call", "call_id": "a", "name": "note", "arguments": "[" * 600 + "]" * 600}
+    response = served.post(RESPONSES, input=[*QUESTION, call], max_output_tokens=1, return_token_ids=True)
+    assert call["arguments"] in served.post("/detokenize", tokens=response["prompt_token_ids"])["prompt"]
 
 
 class Forecast(pydantic.BaseModel):

@@ -16,7 +16,7 @@ class UnknownModelError(InvalidRequestError):
 
 
 _STATUSES = {UnknownModelError: 404, EngineDeadError: 503, EnginePausedError: 503}
-_UNION_MEMBERS = ("str", "Tool", "Pair", "ScoredChat")
+_UNION_MEMBERS = ("str", "Tool", "AllowedTools", "FunctionTool", "AllowedFunctions", "Pair", "ScoredChat")
 
 
 def invalid_body(problems: Sequence[ErrorDetails], skip: int = 0) -> InvalidRequestError:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from oddsmith.base import checks as check
@@ -11,6 +12,8 @@ from oddsmith.text.replies.syntax import CallSyntax
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 """Each template reads one of these."""
+_DEEPEST_ARGUMENTS = 100
+"""They come inside a string, where a body's limit on nesting does not reach."""
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
 
 
@@ -90,10 +93,10 @@ def _tool_call(call: object) -> JsonObject:
 def _arguments(given: object) -> object:
     if not isinstance(given, str):
         return {} if given is None else given
-    try:
-        return json.loads(given or "{}")
-    except (ValueError, RecursionError):  # A call that max_tokens cut short is shown as it was written.
-        return check.text("messages", given)
+    with suppress(ValueError, RecursionError):
+        if check.nests_within(parsed := json.loads(given or "{}"), _DEEPEST_ARGUMENTS):
+            return parsed
+    return check.text("messages", given)  # A call that max_tokens cut short is shown as it was written.
 
 
 def function_of(tool: JsonObject) -> JsonObject:

@@ -1,7 +1,10 @@
 """From outputs to a response and its events. A whole response is the one that a stream's last event holds."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+import orjson
 
 from oddsmith.base.json_data import JsonObject, json_safe
 from oddsmith.errors import GenerationError
@@ -25,6 +28,22 @@ def usage(prompts: Sequence[RequestOutput], output_tokens: int = 0, reasoning_to
         "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "total_tokens": input_tokens + output_tokens,
     }
+
+
+def _echoed(request: ResponsesRequest) -> JsonObject:
+    """The settings that a response gives back. orjson cannot write all that they may hold, such as 10**30."""
+    fields = {
+        "instructions",
+        "max_output_tokens",
+        "metadata",
+        "reasoning",
+        "text",
+        "tool_choice",
+        "tools",
+        "top_logprobs",
+    }
+    given = request.model_dump(include=fields, by_alias=True, exclude_none=True, mode="json")
+    return {name: orjson.Fragment(json.dumps(value)) for name, value in given.items()}
 
 
 @dataclass
@@ -64,7 +83,7 @@ class ResponsesReply(Reply):
     names_events = True
 
     def __init__(self, request: ResponsesRequest, context: ReplyContext) -> None:
-        self._request, self._context = request, context
+        self._request, self._context, self._echoed = request, context, _echoed(request)
         self._writer = LogprobWriter(context.tokenizer.token_bytes, context.tokens_as_ids)
         self._parser: ReplyParser | None = None
         self._items: list[_Item] = []
@@ -179,9 +198,6 @@ class ResponsesReply(Reply):
 
     def _response(self) -> JsonObject:
         request, params, envelope = self._request, self._context.params, self._context.envelope
-        echoed = request.model_dump(
-            include={"tools", "tool_choice", "text", "reasoning"}, by_alias=True, exclude_none=True, mode="json"
-        )
         return {
             "id": f"resp_{envelope['id']}",
             "object": "response",
@@ -193,19 +209,19 @@ class ResponsesReply(Reply):
             "incomplete_details": None,
             "output": [item.as_json() for item in self._items],
             "usage": None,
-            "instructions": request.instructions,
-            "max_output_tokens": request.max_output_tokens,
-            "metadata": request.metadata or {},
+            "instructions": None,
+            "max_output_tokens": None,
+            "metadata": {},
             "parallel_tool_calls": request.parallel_tool_calls is not False,
             "previous_response_id": None,
             "store": False,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "top_logprobs": request.top_logprobs or 0,
+            "top_logprobs": 0,
             "tools": [],
             "tool_choice": "auto",
             "text": {"format": {"type": "text"}},
             "reasoning": None,
-            **echoed,
+            **self._echoed,
             **self._ending,
         }
