@@ -36,6 +36,7 @@ def test_json_schema(llm, form):
     ("constraint", "pattern"),
     [
         ({"regex": "[0-9]{3}-[ab]+x"}, "[0-9]{3}-[ab]+x"),
+        ({"regex": r"a\\"}, r"a\\"),
         ({"choice": ["yes", 'a "no"', "🦉\n"]}, 'yes|a "no"|🦉\n'),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "a" [0-9] tail\ntail ::= "!" | "?"'}, r"a\d[!?]"),
@@ -89,7 +90,16 @@ def test_raw_logprobs_come_before_the_mask(llm):
 @pytest.mark.parametrize(
     ("constraint", "message"),
     [
-        ({"regex": "([0-9"}, "regex that cannot be used"),
+        ({"regex": "([0-9"}, r"regex that cannot be used: unclosed character class, at '\[0-9'\.$"),
+        ({"regex": "é" * 400 + "(abc"}, r"used: unclosed group, at '\(abc'\.$"),
+        ({"regex": r"\bcat"}, r"used: word boundaries, such as \\b, are not supported\.$"),
+        ({"regex": "a^b"}, r"used: \^ and \$ can stand only at the ends of a pattern\.$"),
+        ({"json": {"type": "string", "pattern": "a\n(b"}}, r"used: unclosed group\.$"),
+        ({"grammar": "start: /a)/"}, r"used: unopened group, at '\)'\.$"),
+        ({"regex": "a\\"}, "ends in a backslash"),
+        ({"regex": "a\\\\\\"}, "ends in a backslash"),
+        ({"json": {"items": {"type": "string", "pattern": "a\\"}}}, "ends in a backslash"),
+        ({"json": {"patternProperties": {"a\\": {}}}}, "ends in a backslash"),
         ({"grammar": 'start: "a"\nstart: "b"'}, "grammar that cannot be used"),
         ({"json": {"$ref": "#"}}, "cannot be used"),
         ({"json": {"type": "array", "contains": {}, "x-guidance": {"lenient": True}}}, "contains"),

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from oddsmith.base.checks import in_bytes
+from oddsmith.decoding.regexes import check_ending, plain_cause
 from oddsmith.decoding.schemas import schema_source
 from oddsmith.errors import GenerationError, InvalidRequestError
 from oddsmith.sampling_params import StructuredOutputsParams
@@ -26,7 +27,7 @@ _LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*"?|(?:#|//).*|/(?:\\.|[^/\\])+/?|<[^<
 
 
 def _brief(message: object) -> str:
-    return " ".join(str(message).split())[:300]
+    return " ".join(plain_cause(str(message)).split())[:300]
 
 
 class Matcher:
@@ -153,6 +154,7 @@ def _around(lark: str, answer: str) -> str:
 
 def _source(constraint: StructuredOutputsParams) -> tuple[_Format, str]:
     if constraint.regex is not None:
+        check_ending(constraint.regex, "regex")
         return "regex", constraint.regex
     if constraint.grammar is not None:
         return "grammar", constraint.grammar

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from oddsmith.base.constraints import schema_of
 from oddsmith.base.json_data import JsonObject
 from oddsmith.base.json_schema import list_in, object_in, target_of
+from oddsmith.decoding.regexes import check_ending
 from oddsmith.sampling_params import StructuredOutputsParams
 
 _log = logging.getLogger("oddsmith")
@@ -46,6 +47,7 @@ def schema_source(constraint: StructuredOutputsParams) -> str:
     if constraint.disable_additional_properties:
         _close_objects(schema)
     for part in list(_within(schema)):
+        _check_patterns(part)
         _rewrite_format(part)
         _rewrite_property_names(part, schema)
         _rewrite_tagged_union(part)
@@ -58,6 +60,13 @@ def schema_source(constraint: StructuredOutputsParams) -> str:
         else {"whitespace_pattern": constraint.whitespace_pattern or _BOUNDED_WHITESPACE}
     )
     return json.dumps(schema, ensure_ascii=False)
+
+
+def _check_patterns(schema: JsonObject) -> None:
+    names = schema.get("patternProperties")
+    for pattern in [schema.get("pattern"), *(names if isinstance(names, dict) else ())]:
+        if isinstance(pattern, str):
+            check_ending(pattern, "json")
 
 
 @functools.lru_cache(maxsize=64)
