@@ -264,6 +264,11 @@ def token_decoder(logprobs: Logprobs, position: int) -> Callable[[int], str | No
     return logprobs._decoder(position)
 
 
+def token_bytes_of(logprobs: Logprobs) -> Callable[[int], bytes] | None:
+    """None if the request was not detokenized."""
+    return logprobs._token_bytes
+
+
 def position_as_json(position: Mapping[int, Logprob] | None) -> JsonObject | None:
     if position is None:
         return None

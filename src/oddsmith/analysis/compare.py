@@ -1,5 +1,6 @@
 """Walks two sides along one text."""
 
+import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -9,8 +10,9 @@ from tqdm import tqdm
 from oddsmith.analysis.compare_remote import Remote
 from oddsmith.analysis.compare_sides import Local, different_vocabularies
 from oddsmith.analysis.compare_tally import Tally
-from oddsmith.analysis.windows import windows_along
+from oddsmith.analysis.openings import added_ids, windows_after
 from oddsmith.base import checks as check
+from oddsmith.base.characters import readable
 from oddsmith.base.json_data import JsonObject
 from oddsmith.config import check_option_names
 from oddsmith.errors import InvalidRequestError
@@ -67,20 +69,24 @@ def _open(a: Named, b: Named) -> tuple[Local, list[Local | Remote]]:
     return first, [side or Remote(*named, first) for side, named in zip(local, (a, b), strict=True)]
 
 
-def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: int) -> JsonObject:
+def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: int, start_token: bool = False) -> JsonObject:
     """Each side is a name and its options. The text comes in parts, and `length` is that of a window."""
     local, sides = _open(a, b)
     longest = min(side.context_length for side in sides)
     if not length and longest < min(_WINDOW, local.context_length - 1):  # A server's limit may follow its memory.
         _log.warning("The shorter context sets the window to %d tokens. Pass --window to fix it.", longest)
     length = check.integer("--window", length or min(_WINDOW, longest), 2, longest)
-    tally = Tally(local.tokenizer, worst)
+    ids = _tokens(local.tokenizer, text)
+    first = list(itertools.islice(ids, 2))
+    added = added_ids(local.tokenizer, next(iter(first), None), start_token or len(first) < 2)
+    tally = Tally(local.tokenizer, worst, unscored=[] if added else first[:1])
     with tqdm(unit="token", disable=None, leave=False) as bar:
-        for window in windows_along(local.start_token, _tokens(local.tokenizer, text), length, length - 1):
+        for window in windows_after(added, itertools.chain(first, ids), length, length - 1):
             scored = window.token_ids[window.context_length :]
             rows = [side.rows(window) for side in sides]
             for token, one, other in zip(scored, *rows, strict=True):
                 tally.add(token, one, other)
                 bar.update()
     top_k = next((side.top_k for side in sides if isinstance(side, Remote)), None)
-    return {**tally.result(), "top_k": top_k, "lower_bounds": _BOUNDS if top_k else []}
+    added_tokens = [readable(local.tokenizer.token_bytes(token)) for token in added]
+    return {**tally.result(), "added_tokens": added_tokens, "top_k": top_k, "lower_bounds": _BOUNDS if top_k else []}

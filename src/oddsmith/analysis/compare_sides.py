@@ -25,7 +25,6 @@ class Local:
         fixed: JsonObject = {"max_logprobs": -1, "max_result_bytes": 2**62, "enable_prefix_caching": True}
         self.name, self._engine = model, LocalEngine(EngineArgs(model, **options | fixed))
         self.tokenizer, self.context_length = self._engine.tokenizer, self._engine.config.context_length
-        self.start_token = self.tokenizer.start_token_id
 
     def rows(self, window: Window) -> Iterator[Floats]:
         """A few positions at a time, each request going on from the cache of the last."""

@@ -3,11 +3,13 @@
 import heapq
 from collections import deque
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from oddsmith.analysis.compare_sides import Listed
 from oddsmith.base.arrays import Doubles, Floats
+from oddsmith.base.characters import joins, readable
 from oddsmith.base.json_data import JsonObject
 from oddsmith.base.portable_math import exp_each, log
 from oddsmith.outputs import perplexity_of
@@ -56,18 +58,50 @@ def _best(side: Floats | Listed) -> int:
     return min(side, key=lambda token: (-side[token], token)) if isinstance(side, dict) else int(side.argmax())
 
 
+class _RecentText:
+    """The last few pieces of a text. The tokens of one character make one piece."""
+
+    def __init__(self) -> None:
+        self._pieces = deque[bytearray](maxlen=_CONTEXT_TOKENS + 1)
+
+    def add(self, token: bytes) -> None:
+        if not (self._pieces and joins(bytes(self._pieces[-1]), token)):
+            self._pieces.append(bytearray())
+        self._pieces[-1] += token
+
+    @property
+    def last(self) -> bytearray:
+        """It grows until its character is whole."""
+        return self._pieces[-1]
+
+    @property
+    def before_last(self) -> str:
+        return readable(b"".join(list(self._pieces)[:-1]))
+
+
+class _Worst(NamedTuple):
+    kl: float
+    negated_position: int
+    entry: JsonObject
+    piece: bytearray
+
+
 class Tally:
-    def __init__(self, tokenizer: Tokenizer, worst: int) -> None:
-        self._tokenizer, self._most_worst = tokenizer, worst
+    def __init__(self, tokenizer: Tokenizer, worst: int, unscored: list[int]) -> None:
+        """`unscored` are the text's tokens before the first that will be added."""
+        self._tokenizer, self._most_worst, self._first_position = tokenizer, worst, len(unscored)
         self._whole, self._stretches, self._stretch_length = Stretch(0), list[Stretch](), 1
         self._agreements, self._totals = 0, np.zeros(2)
         self._text_gap = self._any_gap = 0.0
-        self._worst: list[tuple[float, int, JsonObject]] = []
-        self._recent = deque[int](maxlen=_CONTEXT_TOKENS)
+        self._worst: list[_Worst] = []
+        self._recent = _RecentText()
+        for token in unscored:
+            self._recent.add(tokenizer.token_bytes(token))
 
     def add(self, token: int, a: Floats | Listed, b: Floats | Listed) -> None:
         p, q = _on_common_tokens(a, b)
-        kl, position, own = kl_divergence(p, q), self._whole.tokens, (float(a[token]), float(b[token]))
+        kl, own = kl_divergence(p, q), (float(a[token]), float(b[token]))
+        position = self._first_position + self._whole.tokens
         gaps = np.abs(p - q)
         if isinstance(a, dict) or isinstance(b, dict):  # The last entry is no token.
             gaps = gaps[:-1]
@@ -77,8 +111,9 @@ class Tally:
             self._agreements += 1
         self._totals += own
         self._note(Stretch(position, 1, kl, kl))
-        if kl and self._most_worst and (len(self._worst) < self._most_worst or kl > self._worst[0][0]):
-            entry = {"position": position, "kl": kl, "before": self._text(*self._recent), "token": self._text(token)}
+        self._recent.add(self._tokenizer.token_bytes(token))
+        if kl and self._most_worst and (len(self._worst) < self._most_worst or kl > self._worst[0].kl):
+            entry = {"position": position, "kl": kl, "before": self._recent.before_last, "token": self._text(token)}
             entry |= {
                 "logprob_a": own[0],
                 "logprob_b": own[1],
@@ -86,11 +121,10 @@ class Tally:
                 "top_b": self._text(_best(b)),
             }
             push = heapq.heappush if len(self._worst) < self._most_worst else heapq.heapreplace
-            push(self._worst, (kl, -position, entry))
-        self._recent.append(token)
+            push(self._worst, _Worst(kl, -position, entry, self._recent.last))
 
-    def _text(self, *tokens: int) -> str:
-        return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
+    def _text(self, token: int) -> str:
+        return readable(self._tokenizer.token_bytes(token))
 
     def _note(self, one: Stretch) -> None:
         self._whole.absorb(one)
@@ -114,6 +148,6 @@ class Tally:
             "top1_agreement": self._agreements / count,
             "perplexity_a": perplexity_of(self._totals[0], count),
             "perplexity_b": perplexity_of(self._totals[1], count),
-            "worst": [entry for _, _, entry in sorted(self._worst, reverse=True)],
+            "worst": [one.entry | {"text": readable(bytes(one.piece))} for one in sorted(self._worst, reverse=True)],
             "along_the_text": list(map(asdict, self._stretches)),
         }

@@ -1,8 +1,9 @@
 """The one way from text that is to be scored to its tokens, for every front door."""
 
-import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from oddsmith.analysis.openings import added_ids, windows_after
 from oddsmith.analysis.overlap import OverlapFinder
 from oddsmith.analysis.passages import Labels, Passage
 from oddsmith.analysis.turns import Render, assistant_turns
@@ -83,13 +84,7 @@ class Scorer:
         if isinstance(context, ChatPrompt):
             return [], context.marked
         is_written = self._tokenizer.bos_token and context.startswith(self._tokenizer.bos_token)
-        return [] if is_written else self._opening, context
-
-    @functools.cached_property
-    def _opening(self) -> list[int]:
-        """What the tokenizer adds before a text. An EOS that it adds after one would end the context."""
-        framed = self._tokenizer.encode("a")
-        return framed[: framed.index(self._encode("a")[0])]
+        return [] if is_written else self._tokenizer.opening_ids, context
 
     def _encode_after(self, context: list[int], text: str) -> list[int]:
         """SentencePiece puts a space before a text, which must not appear in the middle of one."""
@@ -102,10 +97,20 @@ class Scorer:
         return self._encode(anchor + text)[len(self._encode(anchor)) :]
 
 
-def score_text(engine: LocalEngine, text: str, top: int) -> PerplexityOutput:
+class ScoredText(NamedTuple):
+    added_ids: list[int]
+    unscored_ids: list[int]
+    """The text's first token, if none was added before it."""
+    rest: PerplexityOutput
+
+
+def score_text(engine: LocalEngine, text: str, top: int, start_token: bool) -> ScoredText:
     """With so many alternatives for each token."""
-    passage = Scorer(engine.config, engine.tokenizer).text(text)
-    return passage.read_perplexity(outputs_of(engine, passage.asks(top)))
+    ids, length = engine.tokenizer.encode_marked(text), engine.config.context_length
+    added = added_ids(engine.tokenizer, next(iter(ids), None), start_token or len(ids) < 2)
+    windows, whole = list(windows_after(added, ids, length, length - 1)), added + ids
+    passage = Passage(whole, range(windows[0].context_length, len(whole)), windows)
+    return ScoredText(added, [] if added else ids[:1], passage.read_perplexity(outputs_of(engine, passage.asks(top))))
 
 
 def outputs_of(engine: LocalEngine, asks: list[Ask]) -> Iterator[RequestOutput]:

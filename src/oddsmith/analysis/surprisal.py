@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oddsmith.analysis import units
+from oddsmith.analysis.openings import added_ids, windows_after
 from oddsmith.analysis.scoring import outputs_of
 from oddsmith.analysis.units import Span
-from oddsmith.analysis.windows import Window, behind, checked_stride, last_mass, windows_along
+from oddsmith.analysis.windows import Window, checked_stride, last_mass
 from oddsmith.base import checks as check
 from oddsmith.base import options, portable_math
 from oddsmith.base.options import option
@@ -108,20 +109,22 @@ class SurprisalScorer:
         self._prefixes = TokenPrefixes(tokenizer.visible_bytes, config.vocab_size)
         self._mask = functools.lru_cache(maxsize=256)(self._mask_covering)
 
-    def text(self, given: object, settings: SurprisalOptions) -> ScoredUnits:
-        """`given` is a text, or a list of its regions."""
+    def text(self, given: object, settings: SurprisalOptions, start_token: bool = True) -> ScoredUnits:
+        """`given` is a text, or a list of its regions. Without `start_token`, it has the tokens of a prompt."""
         text, regions = (given, None) if isinstance(given, str) else units.joined(given, settings.separator)
         ids, offsets = self._tokenizer.encode_with_offsets(check.text("texts", text))
         spans, start = [Span(*pair) for pair in offsets], 0
-        if ids[:1] == [self._start]:  # The text has its own start token, which has no probability.
+        check.require(ids, "texts", "texts must each have at least one token.")
+        added = added_ids(self._tokenizer, ids[0], start_token)
+        windows = list(windows_after(added, ids, self._length, checked_stride(settings.stride, self._length)))
+        opens_with_text = not added and ids[0] != self._start
+        if not added:  # The text's own first token has no probability.
             start, ids, spans = spans[0].end, ids[1:], spans[1:]
-        stride = checked_stride(settings.stride, self._length)
-        windows = list(windows_along(self._start, behind(self._start, []) + ids, self._length, stride))
         if settings.unit == "token":
             boundaries = [_Boundary(position) for position in range(len(ids) + 1)]
             return ScoredUnits(text, ids, units.tiled(spans, start, len(text)), boundaries, windows, b"")
 
-        own = units.words(text, start) if regions is None else regions
+        own = units.words(text, 0 if opens_with_text else start) if regions is None else regions
         check.require(own, "texts", f"The text {check.shown(text)} has no words.")
         tokenized = _Tokenized(text, ids, spans, [span.end for span in spans], windows)
         spaces = self._mask(b" ") if settings.boundary_correction else b""
@@ -129,8 +132,12 @@ class SurprisalScorer:
         for span in own:
             end = span.start + len(text[span.start : span.end].rstrip())
             boundaries.append(self._boundary(tokenized, end, corrects=bool(spaces)))
-            if boundaries[-1].position == boundaries[-2].position and not boundaries[-1].inside:
+            is_empty = boundaries[-1].position == boundaries[-2].position and not boundaries[-1].inside
+            if is_empty and not (opens_with_text and span.start < start):
                 raise InvalidRequestError(f"{check.shown(text[span.start : span.end])} has no token.", "texts")
+        if opens_with_text:  # Nor has a unit that begins in that token.
+            unscored = sum(span.start < start for span in own)
+            own, boundaries = own[unscored:], boundaries[unscored:]
         if boundaries[-1].position == len(ids) and boundaries[-1].before_space:
             windows = self._with_one_more(windows)
         return ScoredUnits(text, ids, own, boundaries, windows, spaces)
@@ -173,6 +180,6 @@ class SurprisalScorer:
         return [*windows, Window([*ids[1:], ids[-1]], len(ids) - 1)]
 
 
-def score_words(engine: LocalEngine, text: str) -> list[Surprisal]:
-    words = SurprisalScorer(engine.config, engine.tokenizer).text(text, SurprisalOptions())
+def score_words(engine: LocalEngine, text: str, start_token: bool) -> list[Surprisal]:
+    words = SurprisalScorer(engine.config, engine.tokenizer).text(text, SurprisalOptions(), start_token)
     return words.read(outputs_of(engine, words.asks()))

@@ -37,10 +37,12 @@ def _figures(result: JsonObject) -> list[tuple[str, str]]:
         bound = "at least " if key in result["lower_bounds"] else ""
         return f"{bound}{result[key]:.4g}"
 
+    added = "".join(result["added_tokens"])
+    opening = f"behind {added}" if added else "after the text's first"
     return [
         ("A", result["a"]),
         ("B", result["b"]),
-        ("Tokens", str(result["tokens"])),
+        ("Tokens", f"{result['tokens']}, {opening}"),
         ("Mean KL(A || B)", f"{figure('mean_kl')} nats"),
         ("Worst KL", figure("max_kl")),
         (
@@ -55,7 +57,8 @@ def _figures(result: JsonObject) -> list[tuple[str, str]]:
 def _worst(result: JsonObject) -> list[list[str]]:
     rows = [["position", "KL", "after", "token", "logprob A", "logprob B", "top A", "top B"]]
     for one in result["worst"]:
-        rows.append([str(one["position"]), f"{one['kl']:.3g}", repr(one["before"][-28:]), repr(one["token"])])
+        token = repr(one["token"]) if one["token"] == one["text"] else f"{one['token']!r} of {one['text']!r}"
+        rows.append([str(one["position"]), f"{one['kl']:.3g}", repr(one["before"][-28:]), token])
         rows[-1] += [f"{one['logprob_a']:.4f}", f"{one['logprob_b']:.4f}", repr(one["top_a"]), repr(one["top_b"])]
     return rows
 
@@ -70,6 +73,7 @@ def compare(
     window: Annotated[int | None, typer.Option(min=2, help="The context for a long text; 2048 by default.")] = None,
     worst: Annotated[int, typer.Option(min=0, help="How many of the worst positions to list.")] = 10,
     max_kl: Annotated[float | None, typer.Option(min=0, help="Exit with 3 if the mean KL is above this.")] = None,
+    start_token: options.StartToken = False,
     as_json: options.AsJson = False,
     page: options.Html = None,
 ) -> None:
@@ -93,7 +97,7 @@ def compare(
         name: " ".join([side, *(o for o in given or () if not o.startswith(("api", "hf_token", "hf-token")))])
         for name, side, given in (("a", a, a_option), ("b", b, b_option))
     }
-    figures = result | comparison.compare(first, second, itertools.chain([start], parts), window, worst)
+    figures = result | comparison.compare(first, second, itertools.chain([start], parts), window, worst, start_token)
     _report(figures, as_json, page)
     if max_kl is not None and (mean := float(figures["mean_kl"])) > max_kl:
         terminal.print_error(f"The mean KL, {mean:.4g}, is above --max-kl {max_kl:g}.")

@@ -1,35 +1,33 @@
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from oddsmith.base.characters import readable
 from oddsmith.base.files import read_text
 from oddsmith.base.json_data import JsonObject
 from oddsmith.cli import options, terminal
 from oddsmith.config import EngineArgs
 from oddsmith.display import html
-from oddsmith.display.tokens import Token, least_expected, percent
+from oddsmith.display.tokens import Token, least_expected
 from oddsmith.errors import InvalidRequestError
 
-if TYPE_CHECKING:
-    from oddsmith.outputs import Surprisal
 
-
-def _token_table(tokens: list[Token], count: int) -> list[list[str]]:
-    table = [["position", "after", "token", "prob", "rank", "most likely"]]
-    for position, before, token in least_expected(tokens, count):
-        share = percent(token.logprob or 0)
-        table.append([str(position), repr(before), repr(token.text), share, str(token.rank), token.expected])
+def _table(tokens: list[Token], count: int, by_word: bool) -> list[list[str]]:
+    own_columns = ["word", "prob", "bits"] if by_word else ["token", "prob", "rank", "most likely"]
+    table = [["position", "after", *own_columns]]
+    for before, token in least_expected(tokens, count):
+        weakest = token.weakest
+        details = [f"{token.bits:.2f}"] if by_word else [str(weakest.rank), weakest.expected]
+        table.append([str(token.position), repr(before), repr(token.text), token.share, *details])
     return table
 
 
-def _word_table(text: str, words: "list[Surprisal]", count: int) -> list[list[str]]:
-    table = [["position", "after", "word", "prob", "bits"]]
-    for position, word in sorted(enumerate(words), key=lambda numbered: numbered[1].logprob)[:count]:
-        before = text[max(0, word.start - 28) : word.start]
-        table.append([str(position), repr(before), repr(word.text), percent(word.logprob), f"{word.surprisal:.2f}"])
-    return table
+def _about_opening(added: list[str]) -> str:
+    if added:
+        return f"Scored behind {''.join(added)}, which is not part of the text."
+    return "The first token has no score, since nothing comes before it."
 
 
 @options.with_flags(engine=options.ENGINE)
@@ -42,6 +40,7 @@ def inspect(
         int | None, typer.Option(min=0, max=20, help="How many to show for each; 3 by default.")
     ] = None,
     words: Annotated[bool, typer.Option("--words", help="Shade and list words, in place of tokens.")] = False,
+    start_token: options.StartToken = False,
     page: options.Html = None,
     *,
     engine: JsonObject,
@@ -68,20 +67,20 @@ def inspect(
     if not content:
         raise InvalidRequestError(f"{file or 'The text'} is empty, so there is nothing to inspect.")
     local = LocalEngine(EngineArgs(model, **engine))
-    result = score_text(local, content, 3 if alternatives is None else alternatives)
+    added, unscored, result = score_text(local, content, 3 if alternatives is None else alternatives, start_token)
     summary = f"Perplexity {result.perplexity:.2f}, logprob {result.logprob:.2f}, over {len(result.token_ids)} tokens"
+    opening = _about_opening([readable(local.tokenizer.token_bytes(token)) for token in added])
     if words:
-        surprisals = score_words(local, content)
-        tokens, table = list(scored_words(content, surprisals)), _word_table(content, surprisals, worst)
+        tokens = list(scored_words(content, score_words(local, content, start_token or added != local.tokenizer.opening_ids)))
     else:
-        tokens = list(scored_tokens(window_scores(result)))
-        table = _token_table(tokens, worst)
+        tokens = list(scored_tokens(window_scores(result), list(map(local.tokenizer.token_bytes, unscored))))
+    table = _table(tokens, worst, words)
 
     terminal.print_shaded(tokens)
-    terminal.write(f"\n{summary}\n")
+    terminal.write(f"\n{summary}\n{opening}\n")
     if worst:
         terminal.write("\nLeast expected:\n")
         terminal.print_table(table, right={0, 1, 3, 4})
     if page:
-        content_of_page = {"summary": summary, "tokens": tokens, "table": table, "by_word": words}
+        content_of_page = {"summary": summary, "opening": opening, "tokens": tokens, "table": table, "by_word": words}
         terminal.write_page(page, html.render("inspect", title=model, heading="Least expected", **content_of_page))

@@ -24,6 +24,9 @@ from oddsmith.sampling_params import SamplingParams
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, a folder or a GGUF file.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write a self-contained page to this file.")]
+StartToken = Annotated[
+    bool, typer.Option("--start-token", help="Score the text behind BOS or EOS, as perplexity does.")
+]
 Turns = Annotated[
     str | None, typer.Option(help="The assistant's turns to score: all, last, or indexes of messages, such as 1,3.")
 ]

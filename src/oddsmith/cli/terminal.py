@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oddsmith.base import portable_math
-from oddsmith.display.tokens import LEGEND, SHADES, Token, printable
+from oddsmith.display.shades import SHADES
+from oddsmith.display.tokens import Token, printable
 from oddsmith.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -102,11 +103,10 @@ def print_shaded(tokens: Sequence[Token]) -> None:
     if os.environ.get("NO_COLOR") or not Console().color_system:
         write("".join(token.text for token in tokens).removesuffix("\n") + "\n")
         return
-    styles = [f"#000000 on {colour}" if colour else "" for colour in SHADES]
+    styles = [f"{shade.ink} on {shade.colour}" if shade.colour else "" for shade in SHADES]
     _print_rich(Text.assemble(*((token.visible, styles[token.shade]) for token in tokens)))
-    _print_rich(
-        Text.assemble("\nProbability: ", *((f" {label} ", style) for label, style in zip(LEGEND, styles, strict=True)))
-    )
+    legend = ((f" {shade.label} ", style) for shade, style in zip(SHADES, styles, strict=True))
+    _print_rich(Text.assemble("\nProbability: ", *legend))
 
 
 def check_page(page: Path | None, source: Path | None) -> None:

@@ -3,7 +3,8 @@
 import functools
 from typing import TYPE_CHECKING
 
-from oddsmith.display.tokens import LEGEND, SHADES, percent, printable
+from oddsmith.display.shades import SHADES
+from oddsmith.display.tokens import printable
 
 if TYPE_CHECKING:
     import jinja2
@@ -15,8 +16,8 @@ def _templates() -> "jinja2.Environment":
 
     loader = jinja2.PackageLoader("oddsmith.display")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(percent=percent, printable=printable, repr=repr)
-    environment.globals.update(SHADES=SHADES, LEGEND=LEGEND)
+    environment.filters.update(printable=printable)
+    environment.globals.update(SHADES=SHADES)
     return environment
 
 

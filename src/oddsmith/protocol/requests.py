@@ -167,6 +167,7 @@ class SurprisalRequest(ModelRequest):
     unit: Literal["word", "token"] | None = None
     boundary_correction: bool | None = None
     separator: str | None = None
+    start_token: bool | None = Field(None, description="False scores the tokens that a prompt would have.")
     cache_salt: str | None = None
     priority: int | None = None
 

@@ -55,10 +55,10 @@ class ScoringTranslator:
         )
         texts = [body.texts] if isinstance(body.texts, str) else body.texts
         self._limits.check_texts(texts, settings.separator)
-        return (self._units(text, settings) for text in texts)
+        return (self._units(text, settings, body.start_token is not False) for text in texts)
 
-    def _units(self, text: object, settings: SurprisalOptions) -> Entry:
-        units = self._surprisal.text(text, settings)
+    def _units(self, text: object, settings: SurprisalOptions, start_token: bool) -> Entry:
+        units = self._surprisal.text(text, settings, start_token)
         return Entry(units.asks(), lambda outputs: {"units": units.read(outputs)}, len(units.spans))
 
     def _passage(self, entry: Pair | ScoredChat, temperature: float) -> Entry:

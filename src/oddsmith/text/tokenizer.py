@@ -82,6 +82,12 @@ class Tokenizer:
         """What a text with no context follows: BOS, or else EOS, as in lm-evaluation-harness."""
         return self.eos_token_id if self.bos_token_id is None else self.bos_token_id
 
+    @cached_property
+    def opening_ids(self) -> list[int]:
+        """What `encode` adds before a text."""
+        framed = self.encode("a")
+        return framed[: framed.index(self.encode("a", add_special_tokens=False)[0])]
+
     def __len__(self) -> int:
         return int(self._tokenizer.get_vocab_size())
 
