@@ -160,7 +160,7 @@ def build_app(service: Service) -> FastAPI:
     app.state.settings = settings
     app.get("/health", response_class=Response)(routes.health)
     app.get("/version")(routes.version)
-    add_playground(app)
+    add_playground(app, service)
 
     # AccessMiddleware checks the key, before any body is read; this only says so in the OpenAPI document.
     guarded = APIRouter(

@@ -1,50 +1,55 @@
-// What else could have stood at one position, before the controls and after them.
+// What else could have stood at one position. A row is {id, bytes, isSpecial, logprob, after, isBanned}.
 
 import { call } from "./api.js";
-import { element, percent, quoted } from "./draw.js";
+import { tokenOf } from "./connection.js";
+import { CHAT, COMPLETIONS, amended, idsOf, singleRequest } from "./requests.js";
+import { isBeamSearch, isScoredText } from "./runs.js";
+import { session } from "./state.js";
 
-const TOP = 6;
+const MOST_ROWS = 6;
+const IMPOSSIBLE = -9999; // How the server writes minus infinity.
 
-async function lastPosition(body, signal) {
-  const { choices } = await call("v1/completions", { ...body, return_tokens_as_token_ids: true }, signal);
-  const entries = Object.entries(choices[0].logprobs.top_logprobs.at(-1));
-  return new Map(entries.map(([name, logprob]) => [Number(name.replace("token_id:", "")), logprob]));
+// The logprobs at a request's last position, by token id. `wanted` is a count of the best, or a list of ids.
+async function lastPosition(request, wanted, signal) {
+  const counted = request.path === CHAT ? "top_logprobs" : "logprobs";
+  const fields = { [Array.isArray(wanted) ? "logprob_token_ids" : counted]: wanted, return_tokens_as_token_ids: true };
+  const [{ logprobs }] = (await call(amended(request, fields), signal)).choices;
+  const entries = logprobs.content
+    ? logprobs.content.at(-1).top_logprobs.map(({ token, logprob }) => [token, logprob])
+    : Object.entries(logprobs.top_logprobs.at(-1));
+  const possible = entries.filter(([, logprob]) => logprob > IMPOSSIBLE).sort((a, b) => b[1] - a[1]);
+  return new Map(possible.map(([name, logprob]) => [Number(name.slice("token_id:".length)), logprob]));
 }
 
-// Behind another token, since a tokenizer may drop the space at the start of a text.
-async function textsOf(ids, signal) {
-  const { tokens: lead } = await call("tokenize", { prompt: "a", add_special_tokens: false }, signal);
-  const decode = async (tokens) => (await call("detokenize", { tokens: [...lead, ...tokens] }, signal)).prompt;
-  const [start, ...texts] = await Promise.all([[], ...ids.map((id) => [id])].map(decode));
-  return texts.map((text) => text.slice(start.length));
+// A request for each stage: the model alone, then bans and penalties, then temperature and its filters.
+function stagesAt(run, output, at) {
+  const earlier = idsOf(run.outputs[output].tokens.slice(0, at));
+  const { model, temperature = session.server.defaults.temperature } = run.request.body;
+  const prompt = [...run.promptIds, ...earlier];
+  const body = { model, prompt, max_tokens: 1, temperature: 0, logprobs_mode: "raw_logprobs" };
+  const raw = { path: COMPLETIONS, body };
+  if (isScoredText(run)) return [raw];
+  const filtered = amended(singleRequest(run, output, earlier, at + 1), { logprobs_mode: "processed_logprobs" });
+  const allowed = amended(filtered, { temperature: 0 });
+  return temperature === 0 || isBeamSearch(run) ? [raw, allowed] : [raw, allowed, filtered];
 }
 
-export async function fetchAlternatives(run, at, signal) {
-  const earlier = run.tokens.slice(0, at).map((token) => token.id);
-  const raw = { prompt: [...run.promptIds, ...earlier], max_tokens: 1, logprobs_mode: "raw_logprobs" };
-  // Grammars and penalties tell output from prompt, so here the earlier tokens are replayed as output.
-  const processed = { ...run.request.controls, prompt: run.promptIds, forced_token_ids: earlier, logprobs_mode: "processed_logprobs" };
-  Object.assign(processed, { max_tokens: at + 1, min_tokens: Math.min(processed.min_tokens ?? 0, at + 1) });
-  const both = (wanted) => Promise.all([raw, processed].map((body) => lastPosition({ ...body, ...wanted }, signal)));
-
-  const tops = (await both({ logprobs: TOP })).flatMap((top) => [...top].sort((a, b) => b[1] - a[1]).slice(0, TOP));
-  const ids = [...new Set([run.tokens[at].id, ...tops.filter(([, logprob]) => logprob > -9999).map(([id]) => id)])];
-  const [[before, after], texts] = await Promise.all([both({ logprob_token_ids: ids }), textsOf(ids, signal)]);
-  return ids.map((id, i) => ({ id, text: texts[i], before: before.get(id), after: after.get(id) })).sort((a, b) => b.before - a.before);
+export async function fetchAlternatives(run, output, at, signal) {
+  const stages = stagesAt(run, output, at);
+  const ask = (requests, wanted) => Promise.all(requests.map((request) => lastPosition(request, wanted, signal)));
+  const { maxLogprobs } = session.server;
+  const tops = await ask(stages.slice(0, 2), maxLogprobs < 0 ? MOST_ROWS : Math.min(MOST_ROWS, maxLogprobs));
+  const ids = [...new Set([...tops.flatMap((top) => [...top.keys()]), run.outputs[output].tokens[at].id])];
+  const [raw, allowed, filtered] = await ask(stages, ids);
+  const rows = ids.map((id) => tokenOf(id, raw.get(id) ?? IMPOSSIBLE)).sort((a, b) => b.logprob - a.logprob);
+  if (!allowed) return rows;
+  const drawnFrom = filtered ?? (isBeamSearch(run) ? allowed : onlyTheBest(allowed));
+  const judged = rows.map((row) => ({ ...row, isBanned: !allowed.has(row.id), after: drawnFrom.get(row.id) }));
+  return [...judged.filter((row) => !row.isBanned), ...judged.filter((row) => row.isBanned)];
 }
 
-function measure(kind, logprob) {
-  const bar = element("div", { class: "bar" });
-  bar.style.width = `${100 * Math.exp(logprob)}%`;
-  return element("td", { class: kind }, element("div", { class: "measure" }, logprob > -9999 ? percent(logprob) : "ruled out", bar));
-}
-
-export function drawAlternatives(alternatives, chosen, continueFrom) {
-  const rows = alternatives.map(({ id, text, before, after }) => {
-    const button = element("button", { "aria-label": `Continue from ${quoted(text)}`, "aria-current": id === chosen }, quoted(text));
-    button.onclick = () => continueFrom(id, text);
-    return element("tr", {}, element("td", {}, button), measure("before", before), measure("after", after));
-  });
-  const heads = ["Continue from", "The model's own", "After the controls"].map((name) => element("th", {}, name));
-  return element("table", {}, element("tr", {}, ...heads), ...rows);
+// At temperature 0, the server's processed logprobs stop short of the choice itself.
+function onlyTheBest(logprobs) {
+  const [best] = logprobs.keys();
+  return new Map([[best, 0]]);
 }

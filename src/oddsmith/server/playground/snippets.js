@@ -1,35 +1,64 @@
-// A request as code. The key is named, never written out.
+// Requests as code. The key is named, never written out.
 
-import { apiKey, toJson } from "./api.js";
+import { toJson } from "./api.js";
+import { CHAT, COMPLETIONS } from "./requests.js";
+
+const OPENAI_FIELDS = new Set([
+  "model", "prompt", "messages", "max_tokens", "temperature", "top_p", "seed", "n", "stop", "logprobs",
+  "presence_penalty", "frequency_penalty", "reasoning_effort",
+]);
+const METHODS = {
+  [COMPLETIONS]: { method: "completions.create", text: "choice.text" },
+  [CHAT]: { method: "chat.completions.create", text: "choice.message.content" },
+};
 
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const address = (path) => new URL(path, location.href).href;
 
-export function asCurl(path, body) {
-  const key = apiKey() ? ['-H "Authorization: Bearer $ODDSMITH_API_KEY"'] : [];
-  const parts = [`curl ${shellQuoted(address(path))}`, '-H "Content-Type: application/json"', ...key, `-d ${shellQuoted(toJson(body))}`];
-  return parts.join(" \\\n  ");
+export function asCurl(requests, hasKey) {
+  const headers = ["Content-Type: application/json", ...(hasKey ? ["Authorization: Bearer $ODDSMITH_API_KEY"] : [])];
+  const command = ({ path, body }) => [
+    `curl ${shellQuoted(address(path))}`,
+    ...headers.map((header) => `-H "${header}"`),
+    `-d ${shellQuoted(toJson(body))}`,
+  ];
+  return requests.map((request) => command(request).join(" \\\n  ")).join("\necho\n");
 }
 
 function literal(value) {
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
-  if (typeof value !== "object") return toJson(value);
+  if (typeof value !== "object") return JSON.stringify(value);
   return `{${Object.entries(value).map(([key, item]) => `${literal(key)}: ${literal(item)}`).join(", ")}}`;
 }
 
-const OPENAI_FIELDS = "model prompt messages max_tokens temperature top_p seed n stop logprobs presence_penalty frequency_penalty".split(" ");
-
-export function asPython(path, body) {
-  const fields = Object.entries(body), isChat = "messages" in body;
-  const extra = fields.filter(([name]) => !OPENAI_FIELDS.includes(name));
-  const named = [...fields.filter(([name]) => OPENAI_FIELDS.includes(name)), ["extra_body", Object.fromEntries(extra)]];
+function pythonCall({ path, body }) {
+  if (!METHODS[path]) {
+    return [
+      `response = client.post(${literal(path.slice("v1".length))}, cast_to=object, body=${literal(body)})`,
+      'print(response["data"])',
+    ];
+  }
+  const fields = Object.entries(body);
+  const named = fields.filter(([name]) => OPENAI_FIELDS.has(name));
+  const extra = Object.fromEntries(fields.filter(([name]) => !OPENAI_FIELDS.has(name)));
   return [
-    `${apiKey() ? "import os\n" : ""}from openai import OpenAI\n`,
-    `client = OpenAI(base_url=${literal(address("v1"))}, api_key=${apiKey() ? 'os.environ["ODDSMITH_API_KEY"]' : '"none"'})`,
-    `response = client.${isChat ? "chat." : ""}completions.create(`,
-    ...named.map(([name, value]) => `    ${name}=${literal(value)},`),
+    `response = client.${METHODS[path].method}(`,
+    ...named.map(([name, value]) => `    ${name}=${name === "seed" ? value : literal(value)},`),
+    `    extra_body=${literal(extra)},`,
     ")",
-    `print(response.choices[0].${isChat ? "message.content" : "text"})`,
+    "for choice in response.choices:",
+    `    print(${METHODS[path].text})`,
+  ];
+}
+
+export function asPython(requests, hasKey) {
+  const key = hasKey ? 'os.environ["ODDSMITH_API_KEY"]' : '"none"';
+  return [
+    ...(hasKey ? ["import os"] : []),
+    "from openai import OpenAI",
+    "",
+    `client = OpenAI(base_url=${literal(address("v1"))}, api_key=${key})`,
+    ...requests.flatMap(pythonCall),
   ].join("\n");
 }
