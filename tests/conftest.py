@@ -6,7 +6,7 @@ import pytest
 
 import oddsmith
 
-pytest.register_assert_rewrite("helpers", "jobs", "random_requests", "serving")
+pytest.register_assert_rewrite("browsing", "helpers", "jobs", "random_requests", "serving")
 # A background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -89,15 +89,12 @@ def browser():
         )
 
 
-@pytest.fixture
-def page(browser):
-    faults = []
-    with browser.new_context(viewport={"width": 1180, "height": 760}) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+@pytest.fixture(params=["desktop", "phone"])
+def page(browser, request):
+    from browsing import watched_page
+
+    with watched_page(browser, request.param) as page:
         yield page
-    assert not faults
 
 
 def pytest_addoption(parser):

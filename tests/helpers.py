@@ -76,6 +76,11 @@ def cli(*arguments, stdin=b"", status=0):
     return (result.stderr if status else result.stdout).decode()
 
 
+def own_logprobs(oracle, tokens):
+    """Of each token but the first."""
+    return oracle.logprobs(tokens)[np.arange(len(tokens) - 1), tokens[1:]]
+
+
 def assert_exact(llm, oracle, tokens):
     logprobs = run(llm, tokens, max_tokens=0, prompt_logprobs=-1).prompt_logprobs.arrays.full
     error = np.abs(logprobs[1:] - oracle.logprobs(tokens)[:-1]).max()

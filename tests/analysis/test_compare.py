@@ -22,16 +22,18 @@ def other(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("other"), rope_theta=50.0)
 
 
-def compare(a, b, text=PROSE[:600], **options):
-    return run.compare((str(a), {}), (str(b), options), [text], None, 3)
+def compare(a, b, text=PROSE[:600], start_token=False, **options):
+    return run.compare((str(a), {}), (str(b), options), [text], None, 3, start_token)
 
 
-def assert_as_transformers(a, b, text):
+def assert_as_transformers(a, b, text, start_token=False):
     oracles = Oracle(a), Oracle(b)
-    tokens = [oracles[0].tokenizer.bos_token_id, *oracles[0].tokenizer.encode(text)]
+    added = [oracles[0].tokenizer.bos_token_id] if start_token else []
+    tokens = [*added, *oracles[0].tokenizer.encode(text)]
     p, q = (oracle.logprobs(tokens)[:-1] for oracle in oracles)
     kl, own = (np.exp(p) * (p - q)).sum(1), (np.arange(len(p)), tokens[1:])
-    result = compare(a, b, text)
+    result = compare(a, b, text, start_token)
+    assert result["added_tokens"] == oracles[0].tokenizer.convert_ids_to_tokens(added)
     assert [result[name] for name in FIGURES] == pytest.approx(
         [kl.mean(), kl.max(), abs(p - q)[own].max(), abs(p - q).max()], rel=1e-4
     )
@@ -39,11 +41,23 @@ def assert_as_transformers(a, b, text):
         [np.exp(-side[own].mean()) for side in (p, q)], rel=1e-4
     )
     assert result["top1_agreement"] == np.mean(p.argmax(1) == q.argmax(1))
-    assert [entry["position"] for entry in result["worst"]] == list(np.argsort(-kl)[:3])
+    assert [entry["position"] for entry in result["worst"]] == list(np.argsort(-kl)[:3] + 1 - len(added))
 
 
-def test_two_models(tiny, other):
-    assert_as_transformers(tiny, other, PROSE[:600])
+@pytest.mark.parametrize("start_token", [False, True])
+def test_two_models(tiny, other, start_token):
+    assert_as_transformers(tiny, other, PROSE[:600], start_token)
+
+
+def test_what_a_tokenizer_adds_is_kept_and_named(sentencepiece, tiny):
+    assert compare(sentencepiece, sentencepiece, "The cat")["added_tokens"] == ["<s>"]
+    assert compare(tiny, tiny, "a")["added_tokens"] == ["<s>"]  # Nothing else could be scored.
+
+
+def test_a_part_of_a_character_is_shown_as_bytes(tiny, other):
+    worst = run.compare((str(tiny), {}), (str(other), {}), ["世界."], None, 99)["worst"]
+    rows = {one["position"]: (one["before"], one["token"], one["text"]) for one in worst}
+    assert [rows[at] for at in (2, 3, 5, 6)] == [("", "<96>", "世"), ("世", "<E7>", "界"), ("世", "<8C>", "界"), ("世界", ".", ".")]
 
 
 @pytest.mark.real
@@ -58,14 +72,11 @@ def test_a_model_against_itself_gives_exactly_zero(tiny):
     assert result["tokens"] > 512
 
 
-def test_max_kl_and_the_page(tiny, tmp_path, page):
+def test_max_kl(tiny, tmp_path):
     (source := tmp_path / "text.txt").write_text("<script>alert(1)</script>\x1b[2J")
     command = ["compare", tiny, tiny, "--input", source, "-b", "quantization=int8", "--worst", 99]
-    assert "\x1b" not in cli(*command, "--max-kl", 1, "--html", tmp_path / "page.html")
+    assert "\x1b" not in cli(*command, "--max-kl", 1)
     assert "above --max-kl" in cli(*command, "--max-kl", 1e-9, status=3)
-    page.goto((tmp_path / "page.html").as_uri())
-    assert "<script>" in page.locator(".scroll").text_content()
-    assert (page.locator("script").count(), page.locator("svg g").count() > 10) == (0, True)
 
 
 @pytest.mark.parametrize("style", ["vllm", "openai"])
@@ -126,7 +137,7 @@ def test_a_long_text_takes_no_more_memory(llm, tiny, other, monkeypatch):
     peaks = []
     for copies in (1, 6):
         tracemalloc.start()
-        result = run.compare((str(tiny), {}), (str(other), {}), PROSE.splitlines(keepends=True) * copies, None, 3)
+        result = run.compare((str(tiny), {}), (str(other), {}), PROSE.splitlines(keepends=True) * copies, None, 3, True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

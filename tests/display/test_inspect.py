@@ -1,14 +1,15 @@
-"""`oddsmith inspect`, and results in a notebook."""
+"""`oddsmith inspect` in a terminal, and the `repr` of results."""
 
+import itertools
 import os
 import pty
 import re
 import subprocess
 
+import numpy as np
 import pytest
-from helpers import COMMAND, cli, ids, run
+from helpers import COMMAND, cli, ids, own_logprobs, run
 
-from oddsmith import BeamSearchParams, SamplingParams
 from oddsmith.display.tokens import Token
 
 HOSTILE = '<script>alert(1)</script> "><img src=x onerror=alert(2)> [bold] \x1b[2J\x1b]0;title\x07 é🦉'
@@ -32,19 +33,34 @@ def in_a_terminal(*arguments, **environment):
     return seen.decode()
 
 
-def test_a_pipe_gets_the_text_the_perplexity_and_the_worst_tokens(llm, tiny, tmp_path, page):
-    output = cli("inspect", tiny, "--worst", 2, "--html", tmp_path / "page.html", stdin=HOSTILE.encode())
-    (expected,) = llm.perplexity(HOSTILE, use_tqdm=False)
-    text, _, summary, _, _, _, worst, _ = output.splitlines()
+def test_a_pipe_gets_the_text_the_perplexity_and_the_worst_tokens(oracle, tiny):
+    output = cli("inspect", tiny, "--worst", 2, stdin=HOSTILE.encode())
+    expected = own_logprobs(oracle, oracle.tokenizer.encode(HOSTILE))
+    text, _, summary, opening, _, _, _, worst, _ = output.splitlines()
     assert (text, "\x1b" in output) == (AS_SHOWN, False)
-    assert summary.startswith(f"Perplexity {expected.perplexity:.2f}")
-    assert int(worst.split()[0]) == expected.token_logprobs.index(min(expected.token_logprobs))
-    page.goto((tmp_path / "page.html").as_uri())
-    assert page.locator(".tex2jax_ignore").text_content() == AS_SHOWN
-    assert (page.locator("span[title]").count(), page.locator("script, img, [href]").count()) == (
-        len(expected.token_ids),
-        0,
-    )
+    assert float(summary.split()[1].rstrip(",")) == pytest.approx(np.exp(-expected.mean()), rel=1e-3)
+    assert opening.startswith("The first token has no score")
+    position, *_, share = worst.split("%")[0].split()
+    assert (int(position), float(share)) == (len(expected) - 3, pytest.approx(100 * np.exp(expected[-4:].sum()), rel=0.05))
+
+
+def test_a_start_token_is_added_on_request_or_by_the_tokenizer_and_named(llm, tiny, sentencepiece):
+    (expected,) = llm.perplexity("The cat sat.", use_tqdm=False)
+    output = cli("inspect", tiny, "The cat sat.", "--start-token")
+    assert f"Perplexity {expected.perplexity:.2f}," in output
+    assert "Scored behind <s>," in output
+    assert "Scored behind <s>," in cli("inspect", sentencepiece, "The cat sat.")
+    assert "Scored behind <s>," in cli("inspect", tiny, "a", "--words")
+
+
+@pytest.mark.parametrize("text", ["The cat sat.", "a cat sat.", "世界 cat sat.", "\nThe cat sat."])
+def test_words_without_a_start_token(server, oracle, text):
+    units = server.post("/v1/surprisal", texts=text, start_token=False, boundary_correction=False)["data"][0]["units"]
+    assert [unit["text"] for unit in units] == text.split()[0 if text[0].isspace() else 1 :]
+    ends = [len(oracle.tokenizer.encode(text[:end])) - 1 for end in (text.index(" cat"), text.index(" sat"), None)]
+    expected = own_logprobs(oracle, oracle.tokenizer.encode(text))
+    sums = [expected[start:end].sum() for start, end in itertools.pairwise(ends)]
+    assert [unit["logprob"] for unit in units[-2:]] == pytest.approx(sums, abs=1e-3)
 
 
 def test_a_terminal_gets_colours_and_no_other_escape(tiny):
@@ -55,27 +71,8 @@ def test_a_terminal_gets_colours_and_no_other_escape(tiny):
 
 
 def test_shades():
-    assert [Token("", logprob).shade for logprob in (None, 0, -0.6, -0.8, -3, -5, -7, -float("inf"))] == [
-        0,
-        0,
-        0,
-        1,
-        2,
-        3,
-        4,
-        4,
-    ]
-
-
-def test_results_draw_themselves(llm, page):
-    results = llm.generate([HOSTILE] * 2, SamplingParams(prompt_logprobs=-1, logprobs=3, seed=0), use_tqdm=False)
-    scored = llm.perplexity(HOSTILE, use_tqdm=False)
-    for result in (results, results[0], results[0].prompt_logprobs, scored, scored[0], run(llm, HOSTILE)):
-        page.set_content(result._repr_html_())
-        assert AS_SHOWN in page.locator("body").text_content()
-        assert not page.locator("script, img").count()
-    assert "score" in llm.beam_search("The", BeamSearchParams(2, 3))._repr_html_()
-    assert "title=" not in run(llm, "The", logprobs=1, logprobs_mode="raw_logits")._repr_html_()
+    logprobs = [None, 0, -0.6, -0.8, -3, -5, -7, -10, -12, -14, -float("inf")]
+    assert [Token("", logprob).shade for logprob in logprobs] == [0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 7]
 
 
 @pytest.mark.parametrize(

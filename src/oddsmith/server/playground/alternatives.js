@@ -29,7 +29,8 @@ function stagesAt(run, output, at) {
   const body = { model, prompt, max_tokens: 1, temperature: 0, logprobs_mode: "raw_logprobs" };
   const raw = { path: COMPLETIONS, body };
   if (isScoredText(run)) return [raw];
-  const filtered = amended(singleRequest(run, output, earlier, at + 1), { logprobs_mode: "processed_logprobs" });
+  const replay = singleRequest(run.request, output, earlier, at + 1);
+  const filtered = amended(replay, { logprobs_mode: "processed_logprobs" });
   const allowed = amended(filtered, { temperature: 0 });
   return temperature === 0 || isBeamSearch(run) ? [raw, allowed] : [raw, allowed, filtered];
 }

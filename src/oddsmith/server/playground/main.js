@@ -1,8 +1,10 @@
-// Actions change the state, and the page is drawn from it anew. Nothing is read back from the page.
+// Actions change the state, and the page is drawn from it anew.
 
-import { closeDock, reconnect, stop, submit } from "./actions.js";
+import { reconnect } from "./actions/editing.js";
+import { stop, submit } from "./actions/sending.js";
+import { PICKED, closeDock } from "./actions/showing.js";
 import { patch } from "./dom.js";
-import { onChange, session } from "./state.js";
+import { onChange, reveal, session } from "./state.js";
 import { page } from "./views/page.js";
 
 const NEAR_THE_END_PIXELS = 40;
@@ -12,11 +14,15 @@ function isAtEnd(scroller) {
   return scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END_PIXELS;
 }
 
+const canHoldFocus = (node) => node.checkVisibility() && !node.disabled;
+
 function draw() {
+  const focused = document.activeElement;
   const results = document.getElementById("results");
   const followsOutput = results?.querySelector("[aria-busy=true]") && isAtEnd(results);
   patch(document.body, [page()]);
   if (followsOutput) results.scrollTop = results.scrollHeight;
+  if (!canHoldFocus(focused)) document.getElementById("results").focus({ preventScroll: true });
   for (const { selector, takesFocus } of session.reveals.splice(0)) {
     const target = document.querySelector(selector);
     target?.scrollIntoView({ block: "nearest" });
@@ -35,5 +41,7 @@ document.addEventListener("keydown", (event) => {
   else if (event.key === "Escape") closeDock();
 });
 
+reveal("[data-mode=chat] .tools");
+reveal(PICKED);
 draw();
 reconnect();

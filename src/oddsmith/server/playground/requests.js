@@ -11,9 +11,14 @@ const RAW = { logprobs_mode: "raw_logprobs" };
 
 export const idsOf = (tokens) => tokens.map((token) => token.id);
 export const randomSeed = () => String(crypto.getRandomValues(new Uint32Array(1))[0] % 1_000_000);
-export const seedOf = (run, output) => String(BigInt(run.request.body.seed) + BigInt(output));
+export const seedOf = (request, output) => String(BigInt(request.body.seed) + BigInt(output));
 export const modelName = () => state.settings.model || session.server.name;
 export const amended = ({ path, body }, fields) => ({ path, body: { ...body, ...fields } });
+
+export function isSameRequest(one, other) {
+  const written = ({ body }) => JSON.stringify(Object.keys(body).sort().map((name) => [name, body[name]]));
+  return written(one) === written(other);
+}
 
 // The seed is drawn here, so that it is known whatever becomes of the request.
 function controls(mode, seed = randomSeed()) {
@@ -42,26 +47,25 @@ export function scoreRequest(model, text, unit) {
   return { path: "v1/surprisal", body: { model, texts: text, unit, start_token: false } };
 }
 
-// One output of a run as a request of its own, of so many tokens. A beam goes on greedily.
-export function singleRequest(run, output, forced, maxTokens) {
-  const { n, use_beam_search, length_penalty, forced_token_ids, min_tokens, ...body } = run.request.body;
+// One output of a request as a request of its own, of so many tokens. A beam goes on greedily.
+export function singleRequest(request, output, forced, maxTokens) {
+  const { n, use_beam_search, length_penalty, forced_token_ids, min_tokens, ...body } = request.body;
   body.max_tokens = Math.min(maxTokens, session.server?.contextLength ?? maxTokens);
   if (min_tokens) body.min_tokens = Math.min(min_tokens, body.max_tokens);
   if (forced.length) body.forced_token_ids = forced;
   if (use_beam_search) body.temperature = 0;
-  else body.seed = seedOf(run, output);
-  return { path: run.request.path, body };
+  if (body.seed) body.seed = seedOf(request, output);
+  return { path: request.path, body };
 }
 
 // Earlier tokens are forced and not put in the prompt, since grammars and penalties tell the two apart.
 export function branchRequest(run, output, at, id) {
   const earlier = idsOf(run.outputs[output].tokens.slice(0, at));
-  if (isScoredText(run)) {
-    const request = promptRequest(earlier, "score", run.seed);
-    return amended(request, { model: run.request.body.model, forced_token_ids: [id] });
-  }
   const more = valueOf(FIELDS.find((field) => field.name === "max_tokens"), state.settings) ?? Infinity;
-  return singleRequest(run, output, [...earlier, id], at + 1 + more);
+  if (!isScoredText(run)) return singleRequest(run.request, output, [...earlier, id], at + 1 + more);
+  // A scored text has no controls of its own, and is the prompt of its branches.
+  const request = amended(promptRequest(earlier, "score", run.seed), { model: run.request.body.model });
+  return singleRequest(request, 0, [id], 1 + more);
 }
 
 // What gives just the results on show. Samples that were cut off may differ in length, so each has its own.
@@ -70,7 +74,7 @@ export function repeatingRequests(run) {
   const wasCutOff = ["stopped", "failed"].includes(run.status) && !isBeamSearch(run);
   const forced = run.request.body.forced_token_ids ?? [];
   const parts = run.outputs.flatMap(({ tokens }, output) =>
-    tokens.length ? [singleRequest(run, output, forced.slice(0, tokens.length), tokens.length)] : [],
+    tokens.length ? [singleRequest(run.request, output, forced.slice(0, tokens.length), tokens.length)] : [],
   );
   const generating = wasCutOff && parts.length ? parts : [run.request];
   return run.choices ? [...generating, run.choices.request] : generating;

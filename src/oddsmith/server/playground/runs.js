@@ -44,9 +44,15 @@ export function addRun(fields) {
   return run;
 }
 
-export function removeTree(root) {
-  state.runs = state.runs.filter((run) => run.root !== root);
+function keepOnly(isKept) {
+  state.runs = state.runs.filter(isKept);
   if (state.dock?.run && !runById(state.dock.run)) state.dock = null;
+}
+
+export const removeTree = (root) => keepOnly((run) => run.root !== root);
+
+export function removeIfLeaf(leaf) {
+  if (!state.runs.some((run) => run.parent === leaf.id)) keepOnly((run) => run !== leaf);
 }
 
 // The oldest trees go first, and never one that is on show.

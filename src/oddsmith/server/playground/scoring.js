@@ -26,7 +26,7 @@ function checkLength(count) {
   const most = session.server.contextLength;
   if (count < 2) throw new Refusal("Give it a second token, since nothing comes before the first.");
   if (count > most) {
-    throw new Refusal(`The text has ${count} tokens, and the context holds ${most}. oddsmith inspect takes any length.`);
+    throw new Refusal(`The text has ${count} tokens, and the context holds ${most}. Use oddsmith inspect for it.`);
   }
 }
 

@@ -1,7 +1,8 @@
 // Requests as code. The key is named, never written out.
 
 import { toJson } from "./api.js";
-import { CHAT, COMPLETIONS } from "./requests.js";
+import { CHAT, COMPLETIONS, repeatingRequests } from "./requests.js";
+import { session } from "./state.js";
 
 const OPENAI_FIELDS = new Set([
   "model", "prompt", "messages", "max_tokens", "temperature", "top_p", "seed", "n", "stop", "logprobs",
@@ -15,7 +16,7 @@ const METHODS = {
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const address = (path) => new URL(path, location.href).href;
 
-export function asCurl(requests, hasKey) {
+function asCurl(requests, hasKey) {
   const headers = ["Content-Type: application/json", ...(hasKey ? ["Authorization: Bearer $ODDSMITH_API_KEY"] : [])];
   const command = ({ path, body }) => [
     `curl ${shellQuoted(address(path))}`,
@@ -52,7 +53,7 @@ function pythonCall({ path, body }) {
   ];
 }
 
-export function asPython(requests, hasKey) {
+function asPython(requests, hasKey) {
   const key = hasKey ? 'os.environ["ODDSMITH_API_KEY"]' : '"none"';
   return [
     ...(hasKey ? ["import os"] : []),
@@ -61,4 +62,9 @@ export function asPython(requests, hasKey) {
     `client = OpenAI(base_url=${literal(address("v1"))}, api_key=${key})`,
     ...requests.flatMap(pythonCall),
   ].join("\n");
+}
+
+export function codeOf(run, language) {
+  const write = language === "curl" ? asCurl : asPython;
+  return write(repeatingRequests(run), Boolean(session.key.trim()));
 }

@@ -1,6 +1,8 @@
 // Where text is typed and sent, and what is said of sending it.
 
-import { edit, newChat, stop, submit } from "../actions.js";
+import { editDraft } from "../actions/editing.js";
+import { stop, submit } from "../actions/sending.js";
+import { newChat } from "../actions/showing.js";
 import { h } from "../dom.js";
 import { shownRun } from "../runs.js";
 import { session, state } from "../state.js";
@@ -31,14 +33,14 @@ export function composer() {
     "aria-label": label,
     placeholder: label,
     value: state.drafts[mode],
-    oninput: (event) => edit("drafts", mode, event.target.value),
+    oninput: (event) => editDraft(event.target.value),
     onkeydown: mode === "chat" ? sendOnEnter : undefined,
   });
   const buttons = h(
     "div",
     { class: "row" },
     button(verb, () => submit(), { id: "submit", class: "primary" }),
-    button("Stop", () => stop(), { class: "stop", disabled: !session.work, title: "Esc" }),
+    button("Stop", () => stop(), { id: "stop", disabled: !session.work, title: "Esc" }),
     mode === "chat" && button("New chat", () => newChat(), { disabled: !shownRun() }),
     h("span", { class: "keys" }, keys),
   );

@@ -1,9 +1,12 @@
 // The panel that stays in view under the results: a token's alternatives, or code.
 
-import { branch, closeDock, codeOf, pick } from "../actions.js";
+import { branch, pick } from "../actions/branching.js";
+import { stop } from "../actions/sending.js";
+import { closeDock } from "../actions/showing.js";
 import { h } from "../dom.js";
 import { completedBy, piecesOf, readable } from "../pieces.js";
 import { isScoredText, runById, shownRun } from "../runs.js";
+import { codeOf } from "../snippets.js";
 import { session, state } from "../state.js";
 import { percent, quoted } from "./format.js";
 import { holds } from "./tokens.js";
@@ -13,10 +16,11 @@ const nameOf = ({ bytes, isSpecial }) => (isSpecial ? readable(bytes) : quoted(r
 
 function panel(label, heading, body) {
   const close = button("×", () => closeDock(), { class: "quiet close", "aria-label": "Close", title: "Esc" });
+  const stopper = session.work && button("Stop", () => stop(), { class: "quiet stop" }); // Where it hides the composer.
   return h(
     "section",
     { id: "dock", "aria-label": label },
-    h("div", { class: "row heading" }, h("div", { class: "row" }, heading), close),
+    h("div", { class: "row heading" }, h("div", { class: "row" }, heading), stopper, close),
     h("div", { class: "body" }, body),
   );
 }
@@ -70,7 +74,8 @@ function alternatives(dock) {
   if (error) body = h("p", { class: "error", role: "alert" }, error);
   if (rows) {
     const headings = ["Continue from", "The model's own", ...("isBanned" in rows[0] ? ["After the controls"] : [])];
-    body = h("div", { onkeydown: moveAmongRows }, table(headings, rows.map((row) => alternativeRow(dock, tokens, row))));
+    const views = rows.map((row) => alternativeRow(dock, tokens, row));
+    body = h("div", { onkeydown: moveAmongRows }, table(headings, views));
   }
   return panel("Alternatives", heading(dock, run, tokens), body);
 }

@@ -1,6 +1,6 @@
 // The trees of runs, newest first. A chat's turns stand in line, and branches are indented.
 
-import { deleteTrees, showRun } from "../actions.js";
+import { deleteTrees, showRun } from "../actions/showing.js";
 import { h } from "../dom.js";
 import { readable, textOf } from "../pieces.js";
 import { forkOf, isNextTurn, isScoredText } from "../runs.js";
@@ -40,10 +40,11 @@ export function history() {
       h("ul", {}, line(root, childrenOf)),
       button("×", () => deleteTrees([root.id]), { class: "quiet delete", "aria-label": "Delete", title: "Delete" }),
     );
+  const heading = [h("h2", {}, "History"), roots.length && button("Delete all", deleteAll, { class: "quiet" })];
   return h(
     "nav",
     { id: "history", "aria-label": "History" },
-    h("div", { class: "row" }, h("h2", {}, "History"), roots.length && button("Delete all", deleteAll, { class: "quiet" })),
+    h("div", { class: "row" }, heading),
     roots.length ? roots.map(tree) : h("p", { class: "hint" }, "Each result and its branches are kept here."),
   );
 }

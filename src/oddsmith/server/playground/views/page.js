@@ -1,6 +1,7 @@
 // The whole page: a header, and three panes of which a narrow screen shows one.
 
-import { editKey, reconnect, showMode, showPane } from "../actions.js";
+import { editKey, reconnect } from "../actions/editing.js";
+import { showMode, showPane } from "../actions/showing.js";
 import { h } from "../dom.js";
 import { session, state } from "../state.js";
 import { composer, notices } from "./composer.js";
@@ -21,7 +22,8 @@ function keyForm() {
     event.preventDefault();
     reconnect();
   };
-  const input = h("input", { name: "key", type: "password", autocomplete: "off", value: session.key, oninput, ...invalid });
+  const props = { name: "key", type: "password", autocomplete: "off", value: session.key, oninput };
+  const input = h("input", { ...props, ...invalid });
   return h("form", { id: "key", onsubmit }, h("label", {}, "API key", input), h("button", {}, "Connect"), message);
 }
 

@@ -1,6 +1,8 @@
 // What is on show: one run, or the conversation that leads to it.
 
-import { copyCode, retry, showUnit, useSettings } from "../actions.js";
+import { useSettings } from "../actions/editing.js";
+import { retry } from "../actions/sending.js";
+import { copyCode, showUnit } from "../actions/showing.js";
 import { h } from "../dom.js";
 import { chosenReply, isScoredText, shownRun, turnsThrough } from "../runs.js";
 import { state } from "../state.js";
@@ -10,7 +12,7 @@ import { legend } from "./tokens.js";
 import { button, segmented } from "./widgets.js";
 
 const INVITATIONS = {
-  prompt: "Each token of the output is shaded by its probability. Pick one to see what else the model might have written.",
+  prompt: "Each token is shaded by its probability. Pick one to see what else the model might have written.",
   chat: "Pick any token of a reply to see its alternatives, and to take the chat another way.",
   score: "See which tokens or words of your own text surprise the model, and what it expected there.",
 };
@@ -52,4 +54,8 @@ function content(run) {
   return run.mode === "chat" ? conversation(run) : h("section", { class: "turn" }, runView(run), tools(run));
 }
 
-export const results = () => h("div", { id: "results" }, content(shownRun()));
+// Another tree gets another element, which starts at its top.
+export function results() {
+  const run = shownRun();
+  return h("div", { id: "results", key: run?.root, tabindex: -1 }, content(run));
+}

@@ -1,6 +1,6 @@
 // One run: its samples, its beams or its scored text, and what is said about them.
 
-import { chooseOutput } from "../actions.js";
+import { chooseOutput } from "../actions/showing.js";
 import { h } from "../dom.js";
 import { outputPieces } from "../pieces.js";
 import { seedOf } from "../requests.js";
@@ -11,9 +11,11 @@ import { counted, percent, quoted } from "./format.js";
 import { passage } from "./tokens.js";
 import { button, measure, table } from "./widgets.js";
 
-const UNFINISHED = { running: "running", stopped: "stopped by you", failed: "cut off" };
+const UNFINISHED = { running: "running", stopped: "stopped", failed: "cut off" };
 
 const leadOf = (run) => run.mode !== "chat" && run.lead;
+const footer = (text, ...more) => h("footer", {}, h("span", { role: "status" }, text), more);
+const placeholder = (text) => h("article", { class: "output" }, footer(text));
 
 function ending(run, { tokens, finishReason, stopReason }) {
   if (!finishReason || finishReason === "abort") return UNFINISHED[run.status];
@@ -36,24 +38,23 @@ function sample(run, index, canChoose) {
     h("summary", {}, `Thinking, ${counted(answerStart, "token")}`),
     passage(run, index, pieces.filter((piece) => piece.start < answerStart)),
   );
-  const { model, seed } = run.request.body;
-  const facts = [counted(tokens.length, "token"), ending(run, output), seed && `seed ${seedOf(run, index)}`];
-  if (run.settings.model) facts.push(`adapter ${model}`);
+  const seed = run.request.body.seed && `seed ${seedOf(run.request, index)}`;
+  const facts = [counted(tokens.length, "token"), ending(run, output), seed].filter(Boolean);
   return h(
     "article",
     { class: "output" },
     answerStart && thinking,
     passage(run, index, pieces.filter((piece) => piece.start >= answerStart), leadOf(run)),
-    h("footer", {}, h("span", { role: "status" }, facts.filter(Boolean).join(" · ")), canChoose && chooser(run, index)),
+    footer(facts.join(" · "), canChoose && chooser(run, index)),
   );
 }
 
-function beams(run, canChoose) {
+function beams(run) {
   if (run.status !== "done") return placeholder(run.status === "running" ? "Searching…" : "The search did not end.");
   const leaf = (index) => {
     const output = run.outputs[index];
     const facts = `#${index + 1} score ${output.score.toFixed(3)}, ${ending(run, output)}`;
-    return h("span", { class: "leaf" }, h("span", { class: "score" }, facts), canChoose && chooser(run, index));
+    return h("span", { class: "leaf" }, h("span", { class: "score" }, facts), chooser(run, index));
   };
   const about = `${counted(run.outputs.length, "beam")} · score = logprob / length ^ length penalty`;
   return h("article", { class: "output" }, beamTree(run, leadOf(run), leaf), footer(about));
@@ -64,14 +65,11 @@ function scoredText(run) {
   const logprobs = output.tokens.map((token) => token.logprob).filter((logprob) => logprob !== undefined);
   const total = logprobs.reduce((sum, logprob) => sum + logprob, 0);
   const perplexity = Math.exp(-total / logprobs.length);
-  const facts = [`Perplexity ${perplexity.toFixed(2)}`, `logprob ${total.toFixed(2)}`, counted(logprobs.length, "token")];
-  if (!output.tokens[0].isSpecial) facts.push("the first has no score");
+  const scope = `${counted(logprobs.length, "token")} after the first`;
+  const facts = [`Perplexity ${perplexity.toFixed(2)}`, `logprob ${total.toFixed(2)}`, scope];
   const pieces = state.unit === "word" ? run.words : outputPieces(output);
   return h("article", { class: "output" }, passage(run, 0, pieces), footer(facts.join(" · ")));
 }
-
-const footer = (text) => h("footer", {}, h("span", { role: "status" }, text));
-const placeholder = (text) => h("article", { class: "output" }, footer(text));
 
 function choices(run) {
   const { rows } = run.choices;
@@ -96,7 +94,7 @@ function choices(run) {
 // In a chat's earlier turns, `only` is the output that it went on from.
 function outputs(run, only) {
   if (isScoredText(run)) return [scoredText(run)];
-  if (isBeamSearch(run) && only === undefined) return [beams(run, true)];
+  if (isBeamSearch(run) && only === undefined) return [beams(run)];
   if (!run.outputs.length) return [placeholder(`0 tokens · ${UNFINISHED[run.status]}`)];
   if (only !== undefined) return [sample(run, only, false)];
   return run.outputs.map((_, index) => sample(run, index, true));
@@ -106,6 +104,7 @@ export function runView(run, only) {
   return h(
     "div",
     { class: "run", "aria-busy": String(run.status === "running") },
+    run.settings.model && h("p", { class: "hint" }, `With the adapter ${run.settings.model}`),
     h("div", { class: "outputs" }, outputs(run, only)),
     run.error && h("div", { class: "notice failure", role: "alert" }, run.error),
     run.choices && choices(run),

@@ -1,6 +1,6 @@
 // The fields of fields.js, as a form.
 
-import { edit } from "../actions.js";
+import { editSetting } from "../actions/editing.js";
 import { h } from "../dom.js";
 import { GROUPS, applies } from "../fields.js";
 import { session, state } from "../state.js";
@@ -18,11 +18,16 @@ function modelOptions(chosen) {
   return [["", "None: the base model"], ...[...adapters].map((name) => [name, name])];
 }
 
+// The model's generation config fills in for an empty field. Max tokens is always sent.
+function whenEmpty({ name, placeholder }) {
+  return name === "max_tokens" ? placeholder : (session.server?.defaults[name] ?? placeholder);
+}
+
 function input(field, invalid) {
   const { name, control } = field;
   const value = state.settings[name];
   const common = { id: `field-${name}`, name, ...invalid };
-  const typed = { ...common, value, oninput: (event) => edit("settings", name, event.target.value) };
+  const typed = { ...common, value, oninput: (event) => editSetting(name, event.target.value) };
   switch (control) {
     case "model":
       return select(modelOptions(value), typed);
@@ -30,23 +35,20 @@ function input(field, invalid) {
       return select(Object.entries(field.options), typed);
     case "text":
     case "code":
-      return h("textarea", { ...typed, class: control, rows: 1, spellcheck: String(control === "text") });
+      return h("textarea", { ...typed, class: control, rows: value.split("\n").length, spellcheck: "false" });
     case "checkbox": {
-      const onchange = (event) => edit("settings", name, event.target.checked ? "on" : "");
+      const onchange = (event) => editSetting(name, event.target.checked ? "on" : "");
       return h("input", { ...common, type: "checkbox", checked: Boolean(value), onchange });
     }
-    default: {
-      const placeholder = String(session.server?.defaults[name] ?? field.placeholder ?? "");
-      const shown = name === "max_tokens" ? field.placeholder : placeholder; // The page never leaves it to the server.
-      return h("input", { ...typed, inputmode: control, autocomplete: "off", placeholder: shown });
-    }
+    default:
+      return h("input", { ...typed, inputmode: control, autocomplete: "off", placeholder: whenEmpty(field) });
   }
 }
 
 function fieldView(field) {
   const { name, label, control, hint } = field;
   if (control === "radio") {
-    return segmented(name, label, field.options, state.settings[name], (value) => edit("settings", name, value));
+    return segmented(name, label, field.options, state.settings[name], (value) => editSetting(name, value));
   }
   const { message, invalid } = errorAt(name);
   return h(

@@ -1,6 +1,6 @@
 // Shaded pieces that can be picked. Those of one output are one stop for Tab, and the arrow keys move among them.
 
-import { pick } from "../actions.js";
+import { pick } from "../actions/branching.js";
 import { h } from "../dom.js";
 import { forkOf } from "../runs.js";
 import { SHADES } from "../shades.js";

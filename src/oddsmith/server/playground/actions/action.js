@@ -1,9 +1,9 @@
 // What every action has in common: the page is drawn again, and an error is shown where it belongs.
 
-import { connect } from "./connection.js";
-import { Refusal, wasAborted } from "./errors.js";
-import { FIELDS, applies, paramOf } from "./fields.js";
-import { changed, reveal, session, state } from "./state.js";
+import { connect } from "../connection.js";
+import { Refusal, wasAborted } from "../errors.js";
+import { FIELDS, applies, paramOf } from "../fields.js";
+import { changed, reveal, session, state } from "../state.js";
 
 function report(error) {
   if (wasAborted(error)) return;
@@ -11,7 +11,8 @@ function report(error) {
   const context = { ...state, server: session.server };
   const field = FIELDS.find((one) => paramOf(one) === error.param && applies(one, context))?.name;
   const place = error.param === "api_key" ? "key" : field;
-  session.error = { message: error.message, place, remedy: error.remedy };
+  const message = error.message.replace(/^structured_outputs has a (\w+) that/, "This $1");
+  session.error = { message, place, remedy: error.remedy };
   session.asksForKey ||= place === "key";
   if (field) state.pane = "settings";
   if (place) reveal(`[name=${place}]`, { takesFocus: true });
