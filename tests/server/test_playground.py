@@ -193,14 +193,14 @@ def test_score_my_text(user, page, server, oracle, llm):
     perplexity = float(user.status.text_content().split()[1])
     assert perplexity == pytest.approx(np.exp(-expected.mean()), rel=1e-3)
     shown = percentage(user.pieces.filter(has_text="🍕").get_attribute("title"))
-    assert shown == pytest.approx(100 * np.exp(expected[pizza - 1 : pizza + 3].sum()), rel=0.5, abs=0)
+    assert shown == pytest.approx(100 * np.exp(expected[pizza - 1 : pizza + 3].sum()), rel=0.05, abs=0)
 
     page.get_by_label("By word").check()
     words = server.post("/v1/surprisal", texts=text, start_token=False)["data"][0]["units"]
     expect(user.pieces).to_have_text(text.split()[1:])
     assert user.run_python() == [[{"index": 0, "units": words}]]
     shown = percentage(user.pieces.first.get_attribute("title"))
-    assert shown == pytest.approx(100 * math.exp(words[0]["logprob"]), rel=0.5, abs=0)
+    assert shown == pytest.approx(100 * math.exp(words[0]["logprob"]), rel=0.05, abs=0)
     user.pick(user.pieces.filter(has_text="sat"))
     prompt = oracle.tokenizer.encode("The cat 🍕")
     following = oracle.logprobs(prompt)[-1]

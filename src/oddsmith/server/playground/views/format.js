@@ -13,5 +13,5 @@ export function percent(probability) {
   if (share >= 99.95) return "100%";
   if (share >= 1) return `${share.toFixed(1)}%`;
   if (share >= 0.0001) return `${share.toPrecision(2)}%`;
-  return share ? `${share.toExponential(0)}%` : "0%";
+  return share ? `${share.toExponential(1)}%` : "0%";
 }
