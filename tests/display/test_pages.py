@@ -11,7 +11,7 @@ from oddsmith import BeamSearchParams, SamplingParams
 
 HOSTILE = '<script>alert(1)</script> "><img src=x onerror=alert(2)> \x1b[2J 你好'
 AS_SHOWN = HOSTILE.replace("\x1b", "\\u001b")
-TEXT = f"{PROSE[:600]} {HOSTILE}"
+TEXT = f"{PROSE[:600]}{' ' * 90}{HOSTILE}"
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def details_on_show(locator):
 
 def test_inspect(page, reports, oracle):
     page.goto((reports / "inspect.html").as_uri())
-    assert page.locator(".oddsmith-text").text_content().replace("↵", "") == f"{PROSE[:600]} {AS_SHOWN}"
+    assert page.locator(".oddsmith-text").text_content().replace("↵", "") == TEXT.replace(HOSTILE, AS_SHOWN)
     expect(page.locator("script, img")).to_have_count(0)
     character = page.locator(".oddsmith-text span", has_text="你")
     together = own_logprobs(oracle, oracle.tokenizer.encode(TEXT))[-6:-3].sum()

@@ -64,6 +64,18 @@ def test_alternatives_and_a_tree_of_branches(user, page, llm):
     expect(user.entries).to_have_count(1)
 
 
+@pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty"])
+def test_alternatives_after_a_penalty(user, llm, penalty):
+    """The first counts the prompt too, so it needs no replay."""
+    user.set(seed=0, max_tokens=8, **{penalty: 1.5})
+    user.send("the cat sat on the mat")
+    fields = {"seed": 0, "max_tokens": 8, penalty: 1.5, "logprobs": -1, "logprobs_mode": "processed_logprobs", **USUAL}
+    expected = first(llm, "the cat sat on the mat", **fields).logprobs.arrays.full[-1]
+    user.pick(user.pieces.last)
+    shown = sorted((after for _, after in user.alternatives().values()), reverse=True)
+    assert shown[:5] == pytest.approx(100 * np.exp(np.sort(expected)[::-1][:5]), abs=0.06)
+
+
 def test_every_field_reaches_the_request(user, page, server):
     numbers = {"max_tokens": 9, "seed": 3, "temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.01, "min_tokens": 2}
     numbers |= {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.3, "no_repeat_ngram_size": 4}

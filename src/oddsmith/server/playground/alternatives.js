@@ -8,6 +8,11 @@ import { session } from "./state.js";
 
 const MOST_ROWS = 6;
 const IMPOSSIBLE = -9999; // How the server writes minus infinity.
+// Other fields tell the output from the prompt. The earlier tokens are then replayed, which is slower than the cache.
+const NEED_NO_REPLAY = new Set([
+  "model", "prompt", "messages", "logprobs", "logprobs_mode", "max_tokens", "stop", "seed", "n", "forced_token_ids",
+  "use_beam_search", "length_penalty", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
+]);
 
 // The logprobs at a request's last position, by token id. `wanted` is a count of the best, or a list of ids.
 async function lastPosition(request, wanted, signal) {
@@ -24,13 +29,15 @@ async function lastPosition(request, wanted, signal) {
 // A request for each stage: the model alone, then bans and penalties, then temperature and its filters.
 function stagesAt(run, output, at) {
   const earlier = idsOf(run.outputs[output].tokens.slice(0, at));
-  const { model, temperature = session.server.defaults.temperature } = run.request.body;
-  const prompt = [...run.promptIds, ...earlier];
-  const body = { model, prompt, max_tokens: 1, temperature: 0, logprobs_mode: "raw_logprobs" };
-  const raw = { path: COMPLETIONS, body };
+  const controls = { ...session.server.defaults, ...run.request.body };
+  const { model, temperature, top_p, top_k, min_p, repetition_penalty } = controls;
+  const asPrompt = { path: COMPLETIONS, body: { model, prompt: [...run.promptIds, ...earlier], max_tokens: 1 } };
+  const raw = amended(asPrompt, { logprobs_mode: "raw_logprobs" });
   if (isScoredText(run)) return [raw];
-  const replay = singleRequest(run.request, output, earlier, at + 1);
-  const filtered = amended(replay, { logprobs_mode: "processed_logprobs" });
+  const controlled = Object.keys(controls).every((name) => NEED_NO_REPLAY.has(name))
+    ? amended(asPrompt, { temperature, top_p, top_k, min_p, repetition_penalty })
+    : singleRequest(run.request, output, earlier, at + 1);
+  const filtered = amended(controlled, { logprobs_mode: "processed_logprobs" });
   const allowed = amended(filtered, { temperature: 0 });
   return temperature === 0 || isBeamSearch(run) ? [raw, allowed] : [raw, allowed, filtered];
 }
