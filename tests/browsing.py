@@ -124,9 +124,7 @@ class Playground:
 
     def texts(self):
         """Of each output, without its prompt."""
-        script = (
-            "all => all.map(one => [...one.querySelectorAll('.piece')].map(piece => piece.textContent).join(''))"
-        )
+        script = "all => all.map(one => [...one.querySelectorAll('.piece')].map(piece => piece.textContent).join(''))"
         return self.page.locator(".output > .passage").evaluate_all(script)
 
     def code(self, language):

@@ -57,7 +57,12 @@ def test_what_a_tokenizer_adds_is_kept_and_named(sentencepiece, tiny):
 def test_a_part_of_a_character_is_shown_as_bytes(tiny, other):
     worst = run.compare((str(tiny), {}), (str(other), {}), ["世界."], None, 99)["worst"]
     rows = {one["position"]: (one["before"], one["token"], one["text"]) for one in worst}
-    assert [rows[at] for at in (2, 3, 5, 6)] == [("", "<96>", "世"), ("世", "<E7>", "界"), ("世", "<8C>", "界"), ("世界", ".", ".")]
+    assert [rows[at] for at in (2, 3, 5, 6)] == [
+        ("", "<96>", "世"),
+        ("世", "<E7>", "界"),
+        ("世", "<8C>", "界"),
+        ("世界", ".", "."),
+    ]
 
 
 @pytest.mark.real

@@ -41,7 +41,10 @@ def test_a_pipe_gets_the_text_the_perplexity_and_the_worst_tokens(oracle, tiny):
     assert float(summary.split()[1].rstrip(",")) == pytest.approx(np.exp(-expected.mean()), rel=1e-3)
     assert opening.startswith("The first token has no score")
     position, *_, share = worst.split("%")[0].split()
-    assert (int(position), float(share)) == (len(expected) - 3, pytest.approx(100 * np.exp(expected[-4:].sum()), rel=0.05))
+    assert (int(position), float(share)) == (
+        len(expected) - 3,
+        pytest.approx(100 * np.exp(expected[-4:].sum()), rel=0.05),
+    )
 
 
 def test_a_start_token_is_added_on_request_or_by_the_tokenizer_and_named(llm, tiny, sentencepiece):

@@ -315,7 +315,9 @@ def test_a_chat_simply_continues(user, page, server):
     user.send("Anew")
     press(user.button("Try again"))
     user.wait()
-    assert [[message["content"] for message in body["messages"]] for body in user.bodies[-2:]] == [["Be brief.", "Anew"]] * 2
+    assert [[message["content"] for message in body["messages"]] for body in user.bodies[-2:]] == [
+        ["Be brief.", "Anew"]
+    ] * 2
 
 
 def test_a_chat_that_outgrows_the_context(user, page):

@@ -69,7 +69,9 @@ def _open(a: Named, b: Named) -> tuple[Local, list[Local | Remote]]:
     return first, [side or Remote(*named, first) for side, named in zip(local, (a, b), strict=True)]
 
 
-def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: int, start_token: bool = False) -> JsonObject:
+def compare(
+    a: Named, b: Named, text: Iterable[str], length: int | None, worst: int, start_token: bool = False
+) -> JsonObject:
     """Each side is a name and its options. The text comes in parts, and `length` is that of a window."""
     local, sides = _open(a, b)
     longest = min(side.context_length for side in sides)

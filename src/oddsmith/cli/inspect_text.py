@@ -71,7 +71,9 @@ def inspect(
     summary = f"Perplexity {result.perplexity:.2f}, logprob {result.logprob:.2f}, over {len(result.token_ids)} tokens"
     opening = _about_opening([readable(local.tokenizer.token_bytes(token)) for token in added])
     if words:
-        tokens = list(scored_words(content, score_words(local, content, start_token or added != local.tokenizer.opening_ids)))
+        tokens = list(
+            scored_words(content, score_words(local, content, start_token or added != local.tokenizer.opening_ids))
+        )
     else:
         tokens = list(scored_tokens(window_scores(result), list(map(local.tokenizer.token_bytes, unscored))))
     table = _table(tokens, worst, words)
