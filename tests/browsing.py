@@ -45,6 +45,7 @@ class Playground:
         self.alert, self.rows = page.get_by_role("alert"), page.locator("#dock tbody tr")
         self.entries = page.locator("#history .entry")
         page.on("request", self._note)
+        page.add_init_script("let drawn = 0; crypto.getRandomValues = (seeds) => seeds.fill(++drawn);")
         page.goto(url)
 
     def _note(self, request):
@@ -129,6 +130,7 @@ class Playground:
 
     def code(self, language):
         press(self.button(f"Copy as {language}"))
+        self.drawn()
         expect(self.page.locator("#dock [role=status]")).to_have_text("Copied.")
         code = self.page.locator("#code").text_content()
         assert self.page.evaluate("navigator.clipboard.readText()") == code

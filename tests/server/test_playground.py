@@ -241,7 +241,7 @@ def test_code_repeats_what_is_on_show(user, page):
     expect(page.locator("#dock [role=status]")).to_be_empty()
 
 
-def test_a_reload_and_back_give_the_same_page(user, page, server):
+def test_a_reload_and_back_give_the_same_page(user, page):
     user.set("Beam search", "Regex", regex=WORDS, max_tokens=3)
     user.send("The")
     user.pick(user.pieces.first)
@@ -254,7 +254,7 @@ def test_a_reload_and_back_give_the_same_page(user, page, server):
     before = view()
     page.reload()
     assert view() == before
-    page.goto(f"{server.url}/version")
+    page.goto("about:blank")
     page.go_back()
     assert view() == before
 
