@@ -14,20 +14,33 @@ SIZES = {
 expect.set_options(timeout=20_000)
 
 
+def open_tab(browser, size):
+    page = browser.new_context(**SIZES[size], permissions=["clipboard-read", "clipboard-write"]).new_page()
+    page.is_phone, page.faults, page.sent = size == "phone", [], []
+    page.on("pageerror", lambda error: page.faults.append(error.stack))
+    page.on("console", lambda message: page.faults.append(message.text))
+    page.on("dialog", lambda dialog: (page.faults.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: page.sent.append(request))
+    page.add_init_script("let drawn = 0; crypto.getRandomValues = (seeds) => seeds.fill(++drawn);")
+    return page
+
+
 @contextmanager
-def watched_page(browser, size):
-    """Fails on anything in the console. The browser itself logs a failed request: `page.failures` allows those."""
-    faults = []
-    with browser.new_context(**SIZES[size], permissions=["clipboard-read", "clipboard-write"]) as context:
-        page = context.new_page()
-        page.is_phone, page.failures = size == "phone", None
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        yield page
-        assert page.evaluate("document.documentElement.scrollWidth") <= SIZES[size]["viewport"]["width"]
+def watched(page):
+    """Fails on anything in the console. The browser itself logs a failed request: `page.failures` allows those.
+
+    It leaves the tab blank for the next test, since a new one is slow to open.
+    """
+    page.failures, page.faults, page.sent = None, [], []
+    yield page
+    width = page.evaluate("document.documentElement.scrollWidth")
+    if page.url.startswith("http"):
+        page.evaluate("Storage.prototype.setItem = () => {}; localStorage.clear(); sessionStorage.clear()")
+    page.unroute_all()
+    page.goto("about:blank")
     allowed = f"Failed to load resource: .*({page.failures})"
-    assert not [fault for fault in faults if not (page.failures and re.match(allowed, fault))]
+    assert not [fault for fault in page.faults if not (page.failures and re.match(allowed, fault))]
+    assert width <= page.viewport_size["width"]
 
 
 def press(locator):
@@ -40,17 +53,17 @@ def percentage(text):
 
 class Playground:
     def __init__(self, page, url):
-        self.page, self.bodies = page, []
+        self.page = page
         self.pieces, self.status = page.locator(".piece"), page.locator(".output [role=status]")
         self.alert, self.rows = page.get_by_role("alert"), page.locator("#dock tbody tr")
         self.entries = page.locator("#history .entry")
-        page.on("request", self._note)
-        page.add_init_script("let drawn = 0; crypto.getRandomValues = (seeds) => seeds.fill(++drawn);")
         page.goto(url)
 
-    def _note(self, request):
-        if request.method == "POST" and request.post_data_json.get("stream"):
-            self.bodies.append(request.post_data_json)
+    @property
+    def bodies(self):
+        """Of the requests that generate."""
+        posted = [request.post_data_json for request in self.page.sent if request.method == "POST"]
+        return [body for body in posted if body.get("stream")]
 
     def slow_down(self):
         """The same tokens, at 10 ms each."""

@@ -83,17 +83,25 @@ def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed.")
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"]
+    flags.append("--disable-gpu")  # An emulated one is slower than none.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=program, args=[*flags, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         )
 
 
-@pytest.fixture(params=["desktop", "phone"])
-def page(browser, request):
-    from browsing import watched_page
+@pytest.fixture(scope="module")
+def tabs(browser):
+    from browsing import SIZES, open_tab
 
-    with watched_page(browser, request.param) as page:
+    return {size: open_tab(browser, size) for size in SIZES}
+
+
+@pytest.fixture(params=["desktop", "phone"])
+def page(tabs, request):
+    from browsing import watched
+
+    with watched(tabs[request.param]) as page:
         yield page
 
 

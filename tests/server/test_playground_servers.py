@@ -4,7 +4,7 @@ import shutil
 import signal
 
 import pytest
-from browsing import Playground, press, watched_page
+from browsing import Playground, press, watched
 from peft_adapters import save_adapter
 from playwright.sync_api import expect
 from serving import serving
@@ -39,8 +39,6 @@ def connect(user):
 
 
 def test_the_key(user, page, guarded):
-    fetched = []
-    page.on("request", lambda request: fetched.append(request.url))
     page.get_by_label("API key").fill("wrong")
     user.send()
     expect(user.alert).to_have_text("The server refused this key.")
@@ -52,7 +50,7 @@ def test_the_key(user, page, guarded):
     expect(user.entries).to_have_count(2)
     assert user.run_curl(ODDSMITH_API_KEY="secret")[0]["choices"]
     assert "secret" not in user.code("curl") + user.code("Python") + page.evaluate("JSON.stringify(localStorage)")
-    assert all(url.startswith(guarded.url) and "secret" not in url for url in fetched)
+    assert all(sent.url.startswith(guarded.url) and "secret" not in sent.url for sent in page.sent)
     assert guarded.http.get("/playground/model", headers={"Authorization": ""}).status_code == 401
 
 
@@ -95,12 +93,12 @@ def test_tokens_of_another_vocabulary_are_not_sent(user, page):
     expect(user.alert).to_contain_text("the server now has another vocabulary")
 
 
-def test_a_server_that_hangs_and_then_dies(browser, tiny):
-    with serving(tiny) as server, watched_page(browser, "desktop") as one, watched_page(browser, "phone") as other:
+def test_a_server_that_hangs_and_then_dies(tabs, tiny):
+    with serving(tiny) as server, watched(tabs["desktop"]) as one, watched(tabs["phone"]) as other:
         users = [Playground(page, server.url) for page in (one, other)]
         for user in users:
             user.page.failures = "ERR_"
-            user.page.clock.install()
+            user.page.clock.install()  # It stays with the tab, so this test comes last.
             user.slow_down()
             user.set("Regex", regex=WORDS, max_tokens=500)
 
