@@ -78,7 +78,7 @@ class Playground:
 
     def pane(self, name):
         if self.page.is_phone:
-            self.button(name).tap()
+            self.page.locator(f"#panes :text-is('{name}')").tap(force=True)  # It never moves, so there is no wait.
 
     def mode(self, name):
         self.page.get_by_label(name, exact=True).check()

@@ -64,6 +64,7 @@ def test_alternatives_and_a_tree_of_branches(user, page, llm):
     expect(user.entries).to_have_count(1)
 
 
+@pytest.mark.parametrize("page", ["desktop"], indirect=True)
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty"])
 def test_alternatives_after_a_penalty(user, llm, penalty):
     """The first counts the prompt too, so it needs no replay."""

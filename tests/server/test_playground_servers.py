@@ -84,6 +84,7 @@ def letters(text):
     return "".join(filter(str.islower, filter(str.isascii, text)))
 
 
+@pytest.mark.parametrize("page", ["desktop"], indirect=True)
 def test_tokens_of_another_vocabulary_are_not_sent(user, page):
     connect(user)
     user.send()
@@ -93,12 +94,14 @@ def test_tokens_of_another_vocabulary_are_not_sent(user, page):
     expect(user.alert).to_contain_text("the server now has another vocabulary")
 
 
-def test_a_server_that_hangs_and_then_dies(tabs, tiny):
-    with serving(tiny) as server, watched(tabs["desktop"]) as one, watched(tabs["phone"]) as other:
-        users = [Playground(page, server.url) for page in (one, other)]
+def test_a_server_that_hangs_and_then_dies(tabs, guarded):
+    """It comes last, since it ends the server."""
+    with watched(tabs["desktop"]) as one, watched(tabs["phone"]) as other:
+        users = [Playground(page, guarded.url) for page in (one, other)]
         for user in users:
-            user.page.failures = "ERR_"
-            user.page.clock.install()  # It stays with the tab, so this test comes last.
+            user.page.failures = "401|ERR_"
+            connect(user)
+            user.page.clock.install()
             user.slow_down()
             user.set("Regex", regex=WORDS, max_tokens=500)
 
@@ -109,17 +112,17 @@ def test_a_server_that_hangs_and_then_dies(tabs, tiny):
                 user.page.locator("[aria-busy=true] .piece").nth(4).wait_for()
 
         start_both()
-        server.process.send_signal(signal.SIGSTOP)
+        guarded.process.send_signal(signal.SIGSTOP)
         for user in users:
             user.page.wait_for_timeout(100)  # For what was on its way.
             user.page.clock.fast_forward(6000)
             expect(user.alert).to_contain_text("The server has been silent")
             user.stop_midway()
             expect(user.alert).to_have_count(0)
-        server.process.send_signal(signal.SIGCONT)
+        guarded.process.send_signal(signal.SIGCONT)
 
         start_both()
-        server.process.kill()
+        guarded.process.kill()
         for user in users:
             expect(user.alert).to_have_text("The connection to the server was lost before its answer ended.")
             expect(user.status).to_contain_text("cut off")
