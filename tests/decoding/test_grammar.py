@@ -94,7 +94,7 @@ def test_raw_logprobs_come_before_the_mask(llm):
         ({"regex": "é" * 400 + "(abc"}, r"used: unclosed group, at '\(abc'\.$"),
         ({"regex": r"\bcat"}, r"used: word boundaries, such as \\b, are not supported\.$"),
         ({"regex": "a^b"}, r"used: \^ and \$ can stand only at the ends of a pattern\.$"),
-        ({"json": {"type": "string", "pattern": "a\n(b"}}, r"used: unclosed group\.$"),
+        ({"json": {"type": "string", "pattern": "a\n(b"}}, r"used: unclosed group, at '\(b'\.$"),
         ({"grammar": "start: /a)/"}, r"used: unopened group, at '\)'\.$"),
         ({"regex": "a\\"}, "ends in a backslash"),
         ({"regex": "a\\\\\\"}, "ends in a backslash"),
