@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from oddsmith.config import EngineArgs
 from oddsmith.errors import InvalidRequestError
 
 _MAX_TOKENS = 256
+_FOLDERS = "With --ray, also a folder of Parquet or its URL."
 _Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the output, and unfinished work of another job.")
 ]
@@ -18,8 +20,8 @@ _Overwrite = Annotated[
 @options.with_flags(sampling=options.SAMPLING, engine=options.ENGINE_BESIDE_SAMPLING)
 def batch(
     model: options.Model,
-    source: Annotated[Path, typer.Argument(metavar="IN", help=".jsonl, .csv, .tsv, .parquet or .txt")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help=".parquet, .jsonl, .csv or .tsv")],
+    source: Annotated[str, typer.Argument(metavar="IN", help=f".jsonl, .csv, .tsv, .parquet or .txt. {_FOLDERS}")],
+    target: Annotated[str, typer.Argument(metavar="OUT", help=f".parquet, .jsonl, .csv or .tsv. {_FOLDERS}")],
     score: Annotated[bool, typer.Option("--score", help="Score each row's completion, or its text.")] = False,
     classify: Annotated[bool, typer.Option("--classify", help="Weigh each row's labels against each other.")] = False,
     embed: Annotated[bool, typer.Option("--embed", help="Give each row's embedding.")] = False,
@@ -50,12 +52,15 @@ def batch(
     from oddsmith.analysis.classification import read_labels
     from oddsmith.analysis.surprisal import SurprisalOptions
     from oddsmith.data.config import Task
+    from oddsmith.data.folder_job import FolderJob
     from oddsmith.data.generation_config import generation_defaults
+    from oddsmith.data.location import is_url
     from oddsmith.data.recipe import Recipe
     from oddsmith.data.table_job import TableJob
     from oddsmith.data.tasks import check_fields
 
     classify = classify or bool(label) or labels is not None
+    in_folders = any(is_url(name) or name.endswith("/") or os.path.isdir(name) for name in (source, target))
     options.refuse_conflicts(
         (score and (classify or chat), "--score cannot go with --classify, --label, --labels or --chat."),
         (surprisal and (score or classify or chat), "--surprisal cannot go with --score, --chat or classifying."),
@@ -66,6 +71,7 @@ def batch(
         (system is not None and not chat, "--system needs --chat."),
         (turns is not None and not score, "--turns needs --score."),
         (concurrency and not on_ray, "--concurrency needs --ray."),
+        (in_folders and not on_ray, "A folder or a URL needs --ray. Without it, IN and OUT must each be a plain file."),
     )
     of_words = {
         "unit": unit,
@@ -94,7 +100,11 @@ def batch(
     if recipe.task == "generate":
         options.over_defaults(defaults, fields, _MAX_TOKENS)  # A conflict between them would fail every row.
         fields.setdefault("max_tokens", max(_MAX_TOKENS, fields.get("min_tokens", 0)))
-    counts = TableJob(source, target, args, recipe, concurrency or int(on_ray), print_note).run(overwrite)
+    if in_folders:
+        counts = FolderJob(source, target, args, recipe, concurrency or 1, print_note).run(overwrite)
+    else:
+        actors = concurrency or int(on_ray)
+        counts = TableJob(Path(source), Path(target), args, recipe, actors, print_note).run(overwrite)
     raise typer.Exit(counts.errors == counts.rows)
 
 

@@ -14,6 +14,7 @@ from oddsmith.data.arrow_types import Table
 from oddsmith.data.blocks import in_blocks
 from oddsmith.data.config import EngineProcessorConfig
 from oddsmith.data.generation_config import generation_defaults
+from oddsmith.data.node import DriverPaths, node_name
 from oddsmith.data.placement import share_node
 from oddsmith.data.postprocess import Postprocessor
 from oddsmith.data.schema import ERROR, Row, kept_name, with_provenance
@@ -47,10 +48,12 @@ class EngineActor:
         preprocess: RowFunction | None,
         postprocess: RowFunction | None,
         neighbours: int,
+        paths: DriverPaths,
     ) -> None:
         self._config, self._preprocess = config, preprocess
-        defaults = generation_defaults(config.model_source, config.engine_kwargs, config.task_type)
-        self._worker = Worker[_Prepared](share_node(config, neighbours), defaults)
+        with paths.loading():
+            defaults = generation_defaults(config.model_source, config.engine_kwargs, config.task_type)
+            self._worker = Worker[_Prepared](share_node(config, neighbours), defaults, node=node_name())
         keeps_errors = config.should_continue_on_error
         self._postprocessor = Postprocessor(postprocess, self._worker.types, config.output_types, keeps_errors)
 

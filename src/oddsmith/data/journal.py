@@ -46,13 +46,40 @@ def _write_whole(path: Path, text: str) -> None:
     draft.replace(path)
 
 
+def resumable_state(read: Callable[[], bytes], settings: Row, folder: object, overwrite: bool) -> Row | None:
+    """That of the unfinished job in `folder`, if it had these settings. Another job's is refused, or discarded."""
+    try:
+        state: Row = json.loads(read())
+        earlier = state["settings"]
+        free = _FREE_TO_CHANGE | (_RECORDED_LATER - earlier.keys())
+        compared = [key for key in {**earlier, **settings} if key not in free]
+        changed = [key for key in compared if earlier.get(key) != settings.get(key)]
+        if state["version"] > FORMAT_VERSION:
+            reason = "is from a later version of Oddsmith"
+        elif not changed:
+            return state
+        elif changed[0] == "input":
+            reason = "had other input"
+        else:
+            reason = f"had {changed[0]} = {shown(earlier.get(changed[0]))}, not {shown(settings.get(changed[0]))}"
+    except (OSError, ValueError, KeyError, TypeError):
+        reason = "is damaged"
+    if overwrite:
+        return None
+    raise InvalidRequestError(
+        f"The unfinished job in {folder} {reason}. "
+        "Run it as it was, choose another output, or pass --overwrite to discard it."
+    )
+
+
 class Journal:
     """`settings` must be the same to resume. `seed` is drawn once, for a job that was given none."""
 
     def __init__(self, folder: Path, blocks: IO[bytes], settings: Row, overwrite: bool) -> None:
         self._folder, self._blocks = folder, blocks
         settings = json.loads(json.dumps(settings, default=str))
-        state = self._earlier_state(settings, overwrite)
+        has_blocks = os.fstat(blocks.fileno()).st_size > 0
+        state = resumable_state((folder / _STATE).read_bytes, settings, folder, overwrite) if has_blocks else None
         if state is None:
             blocks.truncate(0)
             (folder / _PUBLISHING).unlink(missing_ok=True)
@@ -71,32 +98,6 @@ class Journal:
         for counts, _ in self.entries():
             self.counts, end = self.counts.plus(counts), blocks.tell()
         blocks.truncate(end)  # Drops a block that a kill cut short.
-
-    def _earlier_state(self, settings: Row, overwrite: bool) -> Row | None:
-        if not os.fstat(self._blocks.fileno()).st_size:
-            return None
-        try:
-            state: Row = json.loads((self._folder / _STATE).read_bytes())
-            earlier = state["settings"]
-            free = _FREE_TO_CHANGE | (_RECORDED_LATER - earlier.keys())
-            compared = [key for key in {**earlier, **settings} if key not in free]
-            changed = [key for key in compared if earlier.get(key) != settings.get(key)]
-            if state["version"] > FORMAT_VERSION:
-                reason = "is from a later version of Oddsmith"
-            elif not changed:
-                return state
-            elif changed[0] == "input":
-                reason = "had other input"
-            else:
-                reason = f"had {changed[0]} = {shown(earlier.get(changed[0]))}, not {shown(settings.get(changed[0]))}"
-        except (OSError, ValueError, KeyError, TypeError):
-            reason = "is damaged"
-        if overwrite:
-            return None
-        raise InvalidRequestError(
-            f"The unfinished job in {self._folder} {reason}. "
-            "Run it as it was, choose another output, or pass --overwrite to discard it."
-        )
 
     def entries(self) -> Iterator[tuple[Counts, bytes]]:
         self._blocks.seek(0)

@@ -12,9 +12,10 @@ from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.config import EngineArgs
 from oddsmith.data.blocks import in_blocks
-from oddsmith.data.file_job import CHECKPOINT_SECONDS, FileJob, FinishedRows, Numbered
+from oddsmith.data.file_job import CHECKPOINT_SECONDS, FileJob, Numbered
 from oddsmith.data.journal import Journal
 from oddsmith.data.ordered_runner import OrderedRunner
+from oddsmith.data.progress import FinishedRows
 from oddsmith.data.readers import Reader, Record
 from oddsmith.data.schema import Row
 from oddsmith.data.worker import row_seed, stable_hash

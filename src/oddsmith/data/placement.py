@@ -38,6 +38,14 @@ def place(config: EngineProcessorConfig, actors: int, nodes: Sequence[Mapping[st
     return Placement(device, num_cpus, num_gpus, neighbours)
 
 
+def node_selector(placement: Placement, nodes: Mapping[str, Mapping[str, float]]) -> dict[str, str] | None:
+    """Ray puts an actor that reserves nothing on any node, even on a head that was given no CPU to keep it free."""
+    idle = [node_id for node_id, resources in nodes.items() if not resources.get("CPU")]
+    if placement.num_cpus or placement.num_gpus or not idle:
+        return None
+    return {"ray.io/node-id": f"!in({','.join(idle)})"}
+
+
 def _device(config: EngineProcessorConfig, cluster_has_gpus: bool) -> str:
     """Settled here, since an engine that chose for itself could take a GPU that Ray has given to another."""
     args = EngineArgs(config.model_source, **config.engine_kwargs)

@@ -6,7 +6,8 @@ from oddsmith.base import checks as check
 from oddsmith.base.json_data import JsonObject
 from oddsmith.data.actor import EngineActor, RowFunction
 from oddsmith.data.config import EngineProcessorConfig, warn_not_a_stage
-from oddsmith.data.placement import place
+from oddsmith.data.node import DriverPaths
+from oddsmith.data.placement import node_selector, place
 from oddsmith.data.ray_start import start_ray
 
 Dataset: TypeAlias = Any
@@ -16,16 +17,18 @@ _MAX_TASK_RETRIES = 3
 
 
 def map_on_actors(dataset: Dataset, actor: type, config: EngineProcessorConfig, **arguments: object) -> Dataset:
-    """Makes each actor as `actor(config, neighbours=..., **arguments)`, and calls it with Arrow tables."""
+    """Makes each actor as `actor(config, neighbours=..., paths=..., **arguments)`, and calls it with Arrow tables."""
     import ray
 
     fewest, most = config.concurrency if isinstance(config.concurrency, tuple) else (config.concurrency,) * 2
-    placement = place(config, most, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    placement = place(config, most, list(nodes.values()))
     config = config.model_copy(update={"engine_kwargs": config.engine_kwargs | {"device": placement.device}})
     optional = {name: getattr(config, name) for name in ("accelerator_type", "runtime_env")}
+    arguments |= {"config": config, "neighbours": placement.neighbours, "paths": DriverPaths.of(config)}
     return dataset.map_batches(
         actor,
-        fn_constructor_kwargs={"config": config, "neighbours": placement.neighbours, **arguments},
+        fn_constructor_kwargs=arguments,
         batch_size=config.batch_size,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
@@ -38,6 +41,7 @@ def map_on_actors(dataset: Dataset, actor: type, config: EngineProcessorConfig, 
         max_task_retries=_MAX_TASK_RETRIES,
         num_cpus=placement.num_cpus,
         num_gpus=placement.num_gpus,
+        label_selector=node_selector(placement, nodes),
         **{name: value for name, value in optional.items() if value is not None},
     )
 

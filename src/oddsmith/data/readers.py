@@ -17,15 +17,20 @@ from oddsmith.data.records import Record, WantedColumns
 from oddsmith.data.schema import Row
 from oddsmith.errors import InvalidRequestError, first_line
 
-__all__ = ["Reader", "Record", "as_python", "format_of"]
+__all__ = ["PARQUET_ENDINGS", "Reader", "Record", "as_python", "format_of", "has_format"]
 
+PARQUET_ENDINGS = (".parquet", ".pq")
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys(PARQUET_ENDINGS, "parquet"),
     ".txt": "text",
 }
 _MAX_DEPTH = 100
+
+
+def has_format(path: Path) -> bool:
+    return path.suffix.lower() in _FORMATS
 
 
 def format_of(path: Path, allowed: Collection[str] = _FORMATS.values()) -> str:

@@ -157,15 +157,17 @@ def joined_provenance(blocks: Iterable[tuple[Row, int]]) -> Row:
     """From that of each block of a job, with its number of rows. It says from which row another maker took over."""
     first: Row = {}
     makers: list[Row] = []
-    last, rows = None, 0
+    current: list[Row] = []
+    rows = 0
     for given, count in blocks:
         source = _with_arithmetic_version(given)
         maker = {name: source.get(name) for name in _MAKER}
-        if not first:
-            first = source
-        elif maker != last:
+        if first and maker not in current:
             makers.append(maker | {"first_request_id": rows})
-        last, rows = maker, rows + count
+        # A cluster's nodes take turns. Those that differ only in their CPUs give the same bits, and are listed once.
+        alike = [one for one in current if one | {"instruction_set": maker["instruction_set"]} == maker]
+        current = alike if maker in alike else [*alike, maker]
+        first, rows = first or source, rows + count
     return first | {"also_run_on": makers} if makers else first
 
 

@@ -14,7 +14,7 @@ from oddsmith.data.row_params import settings_text
 from oddsmith.data.schema import ERROR, Row, empty_value, output_types, provenance
 from oddsmith.data.tasks import RowTask, TaskMaker
 from oddsmith.decoding.request import Request
-from oddsmith.errors import GenerationError
+from oddsmith.errors import GenerationError, ModelLoadError
 from oddsmith.frontend.frontend import under_adapter
 from oddsmith.frontend.local import LocalEngine
 from oddsmith.lora.request import LoRARequest
@@ -56,8 +56,11 @@ def stable_hash(data: bytes) -> int:
 
 
 class Worker(Generic[_Source]):
-    def __init__(self, config: EngineProcessorConfig, defaults: Row, impossible: float = -math.inf) -> None:
+    def __init__(
+        self, config: EngineProcessorConfig, defaults: Row, impossible: float = -math.inf, node: str | None = None
+    ) -> None:
         """`defaults` are sampling fields under each row's own. `impossible` is written for a logprob of -inf."""
+        self._node = node
         self._engine = engine = LocalEngine(EngineArgs(config.model_source, **config.engine_kwargs))
         self._runner = OrderedRunner[_AdmittedRow[_Source]](engine, config.max_pending_requests)
         self._tasks = TaskMaker(engine.config, engine.tokenizer, config, defaults, impossible)
@@ -118,7 +121,9 @@ class Worker(Generic[_Source]):
 
     def _failed(self, error: Exception) -> Row:
         columns = {name: empty_value(kind) for name, kind in self.types.items()}
-        columns[ERROR] = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+        # A row's adapter may be on one node, and not on the next.
+        where = f"On {self._node}: " if self._node and isinstance(error, ModelLoadError) else ""
+        columns[ERROR] = f"{type(error).__name__}: {where}{error}".encode(errors="backslashreplace").decode()
         if "finish_reason" in columns:
             columns["finish_reason"] = "error"
         return columns
