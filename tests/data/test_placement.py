@@ -3,7 +3,7 @@ import pytest
 from oddsmith import EngineArgs
 from oddsmith.backends import choice
 from oddsmith.data import EngineProcessorConfig
-from oddsmith.data.placement import place, share_node
+from oddsmith.data.placement import node_selector, place, share_node
 from oddsmith.engine.startup import configure
 
 CPUS, MIXED = [{"CPU": 8}], [{"CPU": 8}, {"CPU": 4, "GPU": 2}]
@@ -46,3 +46,18 @@ def test_actors_split_a_nodes_memory(tiny, monkeypatch, actors):
 
     chosen = EngineProcessorConfig(model_source=str(tiny), engine_kwargs={"kv_cache_memory_bytes": 900 << 20})
     assert share_node(chosen, actors).engine_kwargs["kv_cache_memory_bytes"] == 900 << 20
+
+
+@pytest.mark.parametrize("cpus", [2, 3, 4, 5, 64])
+@pytest.mark.parametrize("actors", [1, 3, 100])
+def test_two_processors_leave_cpus_to_filter_a_checkpoint_and_to_read(cpus, actors):
+    placement = place(EngineProcessorConfig(model_source="any"), actors, [{"CPU": cpus}])
+    assert cpus - 2 * actors * placement.num_cpus >= 2
+
+
+def test_an_actor_that_reserves_nothing_keeps_off_a_node_without_cpus():
+    def selector(nodes):
+        return node_selector(place(EngineProcessorConfig(model_source="any"), 2, list(nodes.values())), nodes)
+
+    assert selector({"head": {}, "worker": {"CPU": 2}}) == {"ray.io/node-id": "!in(head)"}
+    assert selector({"head": {}, "worker": {"CPU": 8}}) is None

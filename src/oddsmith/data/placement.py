@@ -33,8 +33,10 @@ def place(config: EngineProcessorConfig, actors: int, nodes: Sequence[Mapping[st
     hosts = gpu_nodes if num_gpus and gpu_nodes else nodes
     cpus = [node["CPU"] for node in hosts if node.get("CPU")] or [1]
     neighbours = math.ceil(actors / len(cpus))
-    # Reading and writing need a whole CPU, and hang without one. The engine's threads do not follow the reservation.
-    num_cpus = math.floor(100 * min(1, max(0, min(cpus) - 1) / neighbours)) / 100
+    # Reading and writing need a whole CPU, and hang without one. So do the rows that a checkpoint filters. Both are
+    # left theirs even beside a second processor. The engine's threads do not follow the reservation.
+    reservable = max(0, min(cpus) // 2 - 1)
+    num_cpus = math.floor(100 * min(1, reservable / neighbours)) / 100
     return Placement(device, num_cpus, num_gpus, neighbours)
 
 
