@@ -114,7 +114,7 @@ class Cluster:
 
 
 @contextmanager
-def cluster(environments, on_head=None, cores=None):
+def cluster(environments, cores=None):
     """With a worker for each of `environments`. Each has one CPU in Ray's eyes, and runs on its one of `cores`."""
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="c", dir="/tmp")))  # Sockets need it short.
@@ -124,7 +124,7 @@ def cluster(environments, on_head=None, cores=None):
         (root / "hosts").write_text("".join(f"{address} {name}\n" for name, address in hosts.items()))
         (root / "nsswitch.conf").write_text("hosts: files\n")
         nodes, token = [], {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        for (name, address), environment in zip(addresses.items(), [on_head or {}, *environments], strict=True):
+        for (name, address), environment in zip(addresses.items(), [{}, *environments], strict=True):
             nodes.append(Node(name, address, root, token | environment))
             stack.callback(nodes[-1].close)
         head, *workers = nodes

@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("helpers", "jobs", "random_requests", "serving")
 # A background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Arrow's S3 client would ask a cloud's metadata address.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
 

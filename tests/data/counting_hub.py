@@ -37,5 +37,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def log_message(self, *_):
+        pass
+
 
 http.server.ThreadingHTTPServer((host, int(port)), Handler).serve_forever()

@@ -3,7 +3,7 @@ import pytest
 from oddsmith import EngineArgs
 from oddsmith.backends import choice
 from oddsmith.data import EngineProcessorConfig
-from oddsmith.data.placement import node_selector, place, share_node
+from oddsmith.data.placement import NodeTurns, place, share_node
 from oddsmith.engine.startup import configure
 
 CPUS, MIXED = [{"CPU": 8}], [{"CPU": 8}, {"CPU": 4, "GPU": 2}]
@@ -55,9 +55,12 @@ def test_two_processors_leave_cpus_to_filter_a_checkpoint_and_to_read(cpus, acto
     assert cpus - 2 * actors * placement.num_cpus >= 2
 
 
-def test_an_actor_that_reserves_nothing_keeps_off_a_node_without_cpus():
-    def selector(nodes):
-        return node_selector(place(EngineProcessorConfig(model_source="any"), 2, list(nodes.values())), nodes)
-
-    assert selector({"head": {}, "worker": {"CPU": 2}}) == {"ray.io/node-id": "!in(head)"}
-    assert selector({"head": {}, "worker": {"CPU": 8}}) is None
+def test_actors_take_the_nodes_in_turn_from_the_largest(monkeypatch):
+    head, small, large, late = (digit * 56 for digit in "1234")
+    nodes, turns = {head: {}, small: {"CPU": 2}, large: {"CPU": 8}}, NodeTurns()
+    monkeypatch.setattr("oddsmith.data.placement.live_nodes", lambda: nodes)
+    assert [turns()["scheduling_strategy"].node_id for _ in range(4)] == [large, small, large, small]
+    nodes[late] = {"CPU": 1}
+    options = turns()
+    assert options["scheduling_strategy"].node_id == late
+    assert options["label_selector"] == {"ray.io/node-id": f"!in({head})"}

@@ -14,8 +14,7 @@ import pyarrow.fs
 
 from oddsmith.errors import InvalidRequestError, first_line
 
-_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]+://)(?P<login>.*@)?(?P<place>[^?]*)", re.IGNORECASE)
-_LOGIN_IS_SECRET = ("s3://", "abfs://", "abfss://")
+_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]+://)(?:[^/:]*:[^?]*@)?(?P<place>[^?]*)", re.IGNORECASE)
 
 
 def is_url(name: str) -> bool:
@@ -59,8 +58,7 @@ class Location:
 def locate(name: str) -> Location:
     if not (url := _URL.match(name)):
         return Location(pyarrow.fs.LocalFileSystem(), os.path.realpath(name), name)
-    login = "" if url["scheme"].lower() in _LOGIN_IS_SECRET else url["login"] or ""
-    shown = f"{url['scheme']}{login}{url['place']}"
+    shown = url["scheme"] + url["place"]
     try:
         filesystem, path = pyarrow.fs.FileSystem.from_uri(name)
     except (OSError, pa.ArrowException) as error:

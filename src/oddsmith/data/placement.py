@@ -2,7 +2,9 @@
 
 import importlib.util
 import math
+import random
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -40,12 +42,35 @@ def place(config: EngineProcessorConfig, actors: int, nodes: Sequence[Mapping[st
     return Placement(device, num_cpus, num_gpus, neighbours)
 
 
-def node_selector(placement: Placement, nodes: Mapping[str, Mapping[str, float]]) -> dict[str, str] | None:
-    """Ray puts an actor that reserves nothing on any node, even on a head that was given no CPU to keep it free."""
-    idle = [node_id for node_id, resources in nodes.items() if not resources.get("CPU")]
-    if placement.num_cpus or placement.num_gpus or not idle:
-        return None
-    return {"ray.io/node-id": f"!in({','.join(idle)})"}
+def live_nodes() -> dict[str, Mapping[str, float]]:
+    """The resources of each, by its id."""
+    import ray
+
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+class NodeTurns:
+    """Gives each new CPU actor its node. Left to Ray, they may all land on one, or on a head that was given no CPU."""
+
+    def __init__(self) -> None:
+        self._actors = Counter[str]()
+
+    def __call__(self) -> dict[str, object]:
+        """Options for Ray's next actor."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        cpus = {node: resources.get("CPU", 0) for node, resources in live_nodes().items()}
+        # An actor that reserves nothing at all is placed at random, whatever else it asks for.
+        options: dict[str, object] = {"memory": 1 << 20}
+        if without_cpus := [node for node in cpus if not cpus[node]]:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(without_cpus)})"}
+        if hosts := [node for node in cpus if cpus[node]]:
+            random.Random().shuffle(hosts)  # So that small jobs do not all begin on one node.
+            node = min(hosts, key=lambda node: (self._actors[node], -cpus[node]))
+            self._actors[node] += 1
+            # If that node is full, or dies, the actor goes to another.
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+        return options
 
 
 def _device(config: EngineProcessorConfig, cluster_has_gpus: bool) -> str:

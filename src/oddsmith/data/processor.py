@@ -1,5 +1,6 @@
 """The engine as a step of a Ray Data pipeline."""
 
+import warnings
 from typing import Any, TypeAlias
 
 from oddsmith.base import checks as check
@@ -7,7 +8,7 @@ from oddsmith.base.json_data import JsonObject
 from oddsmith.data.actor import EngineActor, RowFunction
 from oddsmith.data.config import EngineProcessorConfig, warn_not_a_stage
 from oddsmith.data.node import DriverPaths
-from oddsmith.data.placement import node_selector, place
+from oddsmith.data.placement import NodeTurns, live_nodes, place
 from oddsmith.data.ray_start import start_ray
 
 Dataset: TypeAlias = Any
@@ -21,29 +22,30 @@ def map_on_actors(dataset: Dataset, actor: type, config: EngineProcessorConfig, 
     import ray
 
     fewest, most = config.concurrency if isinstance(config.concurrency, tuple) else (config.concurrency,) * 2
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    placement = place(config, most, list(nodes.values()))
+    placement = place(config, most, list(live_nodes().values()))
     config = config.model_copy(update={"engine_kwargs": config.engine_kwargs | {"device": placement.device}})
     optional = {name: getattr(config, name) for name in ("accelerator_type", "runtime_env")}
     arguments |= {"config": config, "neighbours": placement.neighbours, "paths": DriverPaths.of(config)}
-    return dataset.map_batches(
-        actor,
-        fn_constructor_kwargs=arguments,
-        batch_size=config.batch_size,
-        batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(
-            min_size=fewest,
-            max_size=most,
-            max_concurrent_calls_per_actor=config.max_concurrent_batches,
-            max_tasks_in_flight_per_actor=config.max_tasks_in_flight_per_actor or 2 * config.max_concurrent_batches,
-            enable_true_multi_threading=True,
-        ),
-        max_task_retries=_MAX_TASK_RETRIES,
-        num_cpus=placement.num_cpus,
-        num_gpus=placement.num_gpus,
-        label_selector=node_selector(placement, nodes),
-        **{name: value for name, value in optional.items() if value is not None},
-    )
+    # Ray is to drop the options for retries and nodes. Our bound on its version sees to that, and the user need not.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return dataset.map_batches(
+            actor,
+            fn_constructor_kwargs=arguments,
+            batch_size=config.batch_size,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(
+                min_size=fewest,
+                max_size=most,
+                max_concurrent_calls_per_actor=config.max_concurrent_batches,
+                max_tasks_in_flight_per_actor=config.max_tasks_in_flight_per_actor or 2 * config.max_concurrent_batches,
+                enable_true_multi_threading=True,
+            ),
+            max_task_retries=_MAX_TASK_RETRIES,
+            num_cpus=placement.num_cpus,
+            num_gpus=placement.num_gpus,
+            ray_remote_args_fn=None if placement.num_gpus else NodeTurns(),
+            **{name: value for name, value in optional.items() if value is not None},
+        )
 
 
 class Processor:

@@ -3,7 +3,6 @@
 import logging
 import math
 import pickle
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -100,8 +99,7 @@ def results_of(
     """`pieces` has a block for each. All results must come from one model, which is `first`'s if that is given."""
     import ray
 
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of the limit on retries.
-        results = map_on_actors(pieces, CommandActor, config, **arguments)
+    results = map_on_actors(pieces, CommandActor, config, **arguments)
     try:
         for table in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for maker, result in unpacked(table):
