@@ -10,7 +10,10 @@ import time
 from pathlib import Path
 from statistics import median
 
+import namespace_cluster
 import psutil
+import pyarrow as pa
+import pyarrow.parquet
 from timing import timed
 from workloads import PROSE, SAMPLED, tokens
 
@@ -96,6 +99,34 @@ def jobs(config, args):
     for name, ratios in (("A file job", files), ("A Ray job, after start-up,", on_ray)):
         print(f"- {name} runs at {median(ratios):.2f} of `LLM.generate`'s rate ({min(ratios):.2f}-{max(ratios):.2f}).")
     print(f"- A file job's peak memory: {few:.0f} MB for 600 rows, {many:.0f} MB for 6,000.")
+
+
+def cluster(config, args):
+    """Each worker has one core, and the head has none of its own. Start-up is the time of a job of two rows."""
+    files, sizes = config.model.checkpoint.files, {"short": 2, "long": 2 * ROWS}
+    files.weight_files()  # The cluster could not download them.
+    flags = ["--ray", "--overwrite", "--params", json.dumps(FIELDS), "--kv-cache-memory-bytes", 1 << 30]
+    whole, working = [], []
+    with namespace_cluster.cluster([{}, {}], cores=sorted(os.sched_getaffinity(0))[:2]) as nodes:
+
+        def seconds(folder, actors):
+            taken, job = timed(nodes.oddsmith, "batch", files.folder, folder, "out", *flags, "--concurrency", actors)
+            assert job.returncode == 0, job.stderr
+            return taken
+
+        for folder, rows in sizes.items():
+            (nodes.root / folder).mkdir()
+            for name in "ab":
+                table = pa.table({"tokenized_prompt": [tokens(32) for _ in range(rows // 2)]})
+                pyarrow.parquet.write_table(table, nodes.root / folder / f"{name}.parquet")
+        seconds("short", 2)  # A cluster's first job starts some of Ray's own services.
+        for _ in range(args.rounds):
+            one, two = ({folder: seconds(folder, actors) for folder in sizes} for actors in (1, 2))
+            whole.append(one["long"] / two["long"])
+            working.append((one["long"] - one["short"]) / (two["long"] - two["short"]))
+    for name, ratios in (("With start-up", whole), ("After start-up", working)):
+        print(f"- {name}, two workers have {median(ratios):.2f} of one's rate ({min(ratios):.2f}-{max(ratios):.2f}).")
+    print(f"- Two workers last took {two['long']:.1f} s, of which start-up was {two['short']:.1f} s.")
 
 
 def evaluation(config, args):

@@ -33,6 +33,7 @@ PARTS = {
     "window-cache": families.window_cache,
     "adapters": adapters.main,
     "jobs": batch_jobs.jobs,
+    "cluster": batch_jobs.cluster,
     "eval": batch_jobs.evaluation,
     "verify": verifying.speed,
     "verify-references": verifying.references,

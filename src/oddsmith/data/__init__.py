@@ -1,4 +1,4 @@
-"""Batch inference, over Ray Data and over files. docs/batch.md is the manual."""
+"""Batch inference, over Ray Data and over files. docs/batch.md and docs/ray.md are the manual."""
 
 from oddsmith.data.config import (
     ChatTemplateStageConfig,

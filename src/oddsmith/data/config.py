@@ -61,7 +61,7 @@ _MULTIMODAL = ("prepare_multimodal_stage", "has_image")
 
 
 class EngineProcessorConfig(_Config):
-    """docs/batch.md explains each field."""
+    """docs/ray.md explains each field."""
 
     model_source: str
     engine_kwargs: JsonObject = {}
