@@ -101,7 +101,7 @@ def test_a_pipeline_resumes_from_its_checkpoints_and_two_jobs_outlive_a_worker(c
     resumed = start(*pipeline, "second")
     wait_until((folder / "worker2 has rows").exists)
     command = start("command", "batch", tiny, "in", "killed", *FLAGS, "--concurrency", 2)
-    wait_until(lambda: "baseline" in instruction_sets(cluster.root / "killed"))
+    wait_until(lambda: any(cluster.root.glob("killed/*.parquet")))
     cluster.workers[1].kill()
     assert len(list(cluster.root.glob("killed/*.parquet"))) < ROWS // 32
 

@@ -18,7 +18,7 @@ from oddsmith import verify
 from oddsmith.data import EngineProcessorConfig, build_llm_processor, build_processor, read_provenance
 from oddsmith.data.postprocess import Postprocessor
 from oddsmith.data.processor import map_on_actors
-from oddsmith.data.schema import empty_value, output_types
+from oddsmith.data.schema import empty_value, joined_provenance, output_types
 
 TIMING = ("batch_uuid", "time_taken_llm", "metrics")
 
@@ -162,6 +162,14 @@ def test_an_accelerator_is_given_to_the_engine(ray):
 
     config = EngineProcessorConfig(model_source="any", accelerator_type="L4")
     assert map_on_actors(Dataset(), object, config) in [("cuda", 1), ("mps", 0)]
+
+
+def test_nodes_that_take_turns_are_listed_once_in_the_provenance():
+    fast, slow = ({"instruction_set": name, "fingerprint": "a"} for name in ("avx2", "baseline"))
+    blocks = [fast, slow, fast, slow, fast | {"fingerprint": "b"}, fast]
+    makers = joined_provenance((source, 10) for source in blocks)["also_run_on"]
+    listed = [(one["first_request_id"], one["instruction_set"], one["fingerprint"]) for one in makers]
+    assert listed == [(10, "baseline", "a"), (40, "avx2", "b"), (50, "avx2", "a")]
 
 
 def test_a_block_of_failed_rows_has_the_schema_of_good_ones():
