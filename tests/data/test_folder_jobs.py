@@ -13,7 +13,10 @@ from jobs import ERROR, read_everywhere, run_job
 
 from oddsmith import EngineArgs, InvalidRequestError, ModelLoadError, verify
 from oddsmith.data import read_provenance
-from oddsmith.data.folder_job import FolderJob
+from oddsmith.data.folder_job import FolderJob, _PartWriter
+from oddsmith.data.input_folder import InputFolder, read_parts
+from oddsmith.data.location import locate
+from oddsmith.data.table_rows import TableRows
 from oddsmith.data.output_folder import OutputFolder
 from oddsmith.data.recipe import Recipe
 
@@ -94,6 +97,20 @@ def test_words_from_a_bucket_to_a_bucket_over_an_earlier_job(ray, tiny, tmp_path
     assert pa.concat_tables(parts).to_pylist() == run_job(
         tiny, tmp_path / "in.parquet", "surprisal", target=tmp_path / "o.pq"
     )
+
+
+def test_a_node_names_itself_where_it_lacks_a_rows_adapter_or_the_output(tiny, tmp_path):
+    write(tmp_path / "in/a.parquet", prompt=["A"], model=["/absent/adapter"])
+    source = InputFolder(locate(str(tmp_path / "in")))
+    (part,) = read_parts(source.files[0], source.schema, 32, [])
+    rows = TableRows(Recipe("generate", SAMPLING), {"prompt": pa.string(), "model": pa.string()})
+    config = rows.config(EngineArgs(tiny, enable_lora=True), seed=0, actors=1)
+    writer = _PartWriter(rows, locate(str(tmp_path / "drafts")), "the node far", config=config, neighbours=1)
+    with pytest.raises(InvalidRequestError, match=r"on the node far: .* a folder that all nodes share"):
+        list(writer(part))
+    (tmp_path / "drafts").mkdir()
+    (finished,) = writer(part)
+    assert "On the node far: '/absent/adapter' is not a folder" in finished.errors[0]
 
 
 @pytest.mark.parametrize(
