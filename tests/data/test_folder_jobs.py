@@ -16,9 +16,9 @@ from oddsmith.data import read_provenance
 from oddsmith.data.folder_job import FolderJob, _PartWriter
 from oddsmith.data.input_folder import InputFolder, read_parts
 from oddsmith.data.location import locate
-from oddsmith.data.table_rows import TableRows
 from oddsmith.data.output_folder import OutputFolder
 from oddsmith.data.recipe import Recipe
+from oddsmith.data.table_rows import TableRows
 
 SAMPLING = {"max_tokens": 4, "logprobs": 2}
 
