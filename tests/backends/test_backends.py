@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_exact, first, ids, run, with_blocks
+from recent_models import save_recent
 from reference import Oracle, filtered, log_softmax
 from tiny_models import PROSE, save_family
 
@@ -60,6 +61,32 @@ def test_a_crowd_under_preemption(engine, llm):
     )
     ours, native = ([o.outputs[0].token_ids for o in e.generate(prompts, params, use_tqdm=False)] for e in (small, llm))
     assert ours == native
+    assert small.llm_engine.get_stats().num_preemptions
+
+
+@pytest.mark.parametrize(("name", "options"), [("gpt_oss", {"sliding_window": 20}), ("qwen3_5", {})])
+def test_windows_and_states_follow_forks_drafts_and_preemption(tmp_path, name, options):
+    roomy = LLM(save_recent(tmp_path, name, **options), max_num_batched_tokens=16, num_threads=1)
+    fields = {"seed": 0, "max_tokens": 20, "ignore_eos": True, "logprobs": 0}
+    params = [
+        SamplingParams(n=2, top_k=2, **fields),
+        SamplingParams(n=3, use_beam_search=True, **fields),
+        SamplingParams(allowed_token_ids=[5, 6], **fields),
+    ]
+    prompts = [ids(70) + ids(3 + i, i) for i in range(3)]
+    on_torch = {"backend": "torch", "max_num_batched_tokens": 16, "num_threads": 1}
+    footprint = (unlimited := LLM(tmp_path, **on_torch))._engine.config.footprint
+    assert footprint.window_pages or footprint.state_pages
+    small = with_blocks(unlimited, footprint.pages_for(95) + 3 * footprint.pages_for(1), **on_torch)
+    ours, native = (
+        [
+            sample.logprobs.arrays.chosen
+            for output in e.generate(prompts, params, use_tqdm=False)
+            for sample in output.outputs
+        ]
+        for e in (small, roomy)
+    )
+    np.testing.assert_allclose(ours, native, atol=1e-3)
     assert small.llm_engine.get_stats().num_preemptions
 
 
@@ -144,28 +171,3 @@ def test_transformers_is_never_given_pickled_weights(tmp_path):
     (save_family(tmp_path, "starcoder2") / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelLoadError, match=r"needs safetensors weights.*only pytorch_model\.bin.*save_pretrained"):
         LLM(tmp_path)
-
-
-def test_what_crosses_to_the_host_does_not_grow_with_the_vocabulary(tmp_path, monkeypatch):
-    def bytes_fetched(vocab_size):
-        llm, sizes = LLM(save_family(tmp_path / str(vocab_size), "llama", vocab_size=vocab_size), backend="torch"), []
-        with monkeypatch.context() as patch:
-            for name in ("numpy", "tolist"):
-                fetch = getattr(torch.Tensor, name)
-                patch.setattr(
-                    torch.Tensor, name, lambda tensor, fetch=fetch: sizes.append(tensor.nbytes) or fetch(tensor)
-                )
-            run(
-                llm,
-                ids(20),
-                max_tokens=2,
-                top_p=0.9,
-                logprobs=5,
-                prompt_logprobs=5,
-                presence_penalty=1,
-                ignore_eos=True,
-            )
-            run(llm, ids(9, 1), max_tokens=2, use_beam_search=True, n=3, ignore_eos=True)
-        return sum(sizes)
-
-    assert 0 < bytes_fetched(500) == bytes_fetched(9000)

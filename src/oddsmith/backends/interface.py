@@ -96,7 +96,10 @@ class Span(NamedTuple):
     """The position of the first."""
     length: int
     blocks: list[int]
-    """The page of each block of the whole sequence, in order."""
+    """The page of each block of the whole sequence, in order.
+
+    If an earlier step had this very list, then the blocks before that of `start` have kept all their pages.
+    """
     windows: Sequence[list[int]] = ()
     """The sliding layers' pages, for each of the last blocks."""
     state: Sequence[int] = ()

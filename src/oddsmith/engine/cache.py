@@ -40,7 +40,7 @@ class Cache(Generic[Source]):
 
     def resume(self, sequence: Sequence[Source], match: Match) -> None:
         sequence.blocks, sequence.windows, sequence.state = match.blocks, match.windows, match.state
-        sequence.computed = match.length
+        sequence.computed, sequence.table = match.length, []
         self._hold_all(sequence)
         if not self.needs_stops:
             return
@@ -54,6 +54,7 @@ class Cache(Generic[Source]):
         """Another sequence that holds the same."""
         blocks, windows, stops = sequence.blocks[:], sequence.windows[:], set(sequence.stops)
         fork = replace(sequence, source=source, rank=rank, blocks=blocks, windows=windows, stops=stops, saves={})
+        fork.table = []
         self._hold_all(fork)
         return fork
 

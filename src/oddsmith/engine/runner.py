@@ -26,7 +26,9 @@ def slots_of(blocks: Sequence[Block], start: int, end: int) -> list[int]:
 
 def _span_of(work: Work[Continuation]) -> Span:
     sequence, start, length, draft = work
-    span = Span(start, length + len(draft), [block.id for block in sequence.blocks])
+    kept = min(len(sequence.table), start // BLOCK_SIZE)  # A block before the one being written is never replaced.
+    sequence.table[kept:] = [block.id for block in sequence.blocks[kept:]]
+    span = Span(start, length + len(draft), sequence.table)
     if sequence.windows:
         span = span._replace(windows=[block.pages for block in sequence.windows])
     if sequence.state is not None:

@@ -43,6 +43,8 @@ class Sequence(Generic[Source]):
     prompt_length: int = 0
     computed: int = 0
     blocks: list[Block] = field(default_factory=list)
+    table: list[int] = field(default_factory=list)
+    """The ids of `blocks` at its last step. The runner keeps it up, so a backend can keep a copy."""
     windows: list[Block] = field(default_factory=list)
     """The sliding layers' part of its last blocks."""
     state: Block | None = None

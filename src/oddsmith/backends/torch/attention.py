@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -110,8 +109,9 @@ def _groups(step: TorchStep, page: int, window: int | None) -> Iterator[_Group]:
 
 def _group(step: TorchStep, members: list[int], page: int, window: int | None) -> _Group:
     seen = [_seen(step.spans[index], window) for index in members]
-    rows = step.tensor([np.arange(step.first_rows[index], step.first_rows[index + 1]) for index in members])
-    context = step.tensor([own.start + np.arange(max(map(len, seen))) for own in seen])
+    first_rows, starts = step.tensor([[step.first_rows[index] for index in members], [own.start for own in seen]])
+    rows = first_rows[:, None] + torch.arange(step.spans[members[0]].length, device=starts.device)
+    context = starts[:, None] + torch.arange(max(map(len, seen)), device=starts.device)
     # Padding repeats the span's own last position. Any other could hold NaN, which a weight of zero does not hide.
     written = torch.minimum(context, step.positions[rows[:, -1:]])
     places = step.places(step.tables[rows[:, :1]], written, page)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oddsmith.backends.paging import BLOCK_SIZE, KVPages, Paging
+from oddsmith.backends.torch.tables import BlockTables
 from oddsmith.base.checks import in_bytes
 from oddsmith.errors import ModelLoadError, first_line
 
@@ -28,6 +29,7 @@ class TorchCache:
         self.spare_page = pages
         """For rows that only pad a batch."""
         self.memory = _reserve((pages + 1, paging.page_bytes), device)
+        self.tables = BlockTables(self.pages_per_block, self.spare_page, device)
         self.hidden = self._view(paging.hidden_offset, dtype, BLOCK_SIZE, paging.layout.hidden_size)
         self.layers: dict[int, LayerPages] = {}
         for layer, cache in enumerate(paging.layout.layers):

@@ -23,10 +23,8 @@ class TorchExecutor:
         self.cache.copy(copies)
 
     def step(self, batch: Batch) -> TorchStep:
-        rows = len(batch.token_ids)
-        return TorchStep(
-            torch.from_numpy(packed(batch, rows, self.cache)).to(self.device), rows, self.cache, batch.spans
-        )
+        array = packed(batch, len(batch.token_ids), self.cache)
+        return TorchStep(torch.from_numpy(array).to(self.device), self.cache, batch.spans)
 
     def forward(self, batch: Batch) -> None:
         self.run(self.step(batch))

@@ -4,6 +4,7 @@ Probabilities are summed as integers. The order of such a sum cannot change it, 
 how PyTorch splits the work, which varies with the number of rows.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,14 +18,29 @@ from oddsmith.base.arrays import Floats, Indexes, Ints
 
 # The best token's weight. A vocabulary of 2**22 such tokens still fits 63 bits.
 _UNIT = 2.0**40
+_KEPT_MASK_SETS = 8
 
 
 class TorchSampler:
+    def __init__(self) -> None:
+        # A mask has a bit for every token, so one that step after step uses crosses only once.
+        self._packed = functools.lru_cache(_KEPT_MASK_SETS)(_packed)
+
     def edited(self, rows: Sequence[Tensor], edits: Sequence[Edits]) -> Sequence[Tensor]:
         logits = torch.stack(list(rows))
         _add_biases_and_penalties(logits, edits)
-        _mask(logits, edits)
+        self._mask(logits, edits)
+        _ban(logits, edits)
         return logits.unbind()
+
+    def _mask(self, logits: Tensor, edits: Sequence[Edits]) -> None:
+        if not (masks := {row: tuple(own.allowed) for row, own in enumerate(edits) if own.allowed}):
+            return
+        size, distinct = logits.shape[1], {own: place for place, own in enumerate(dict.fromkeys(masks.values()))}
+        rows, places = _beside(logits, [list(masks), [distinct[own] for own in masks.values()]])
+        packed = self._packed(tuple(distinct), size, logits.device)[places]
+        bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
+        logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, :size] == 0, -torch.inf)
 
     def summarize(self, rows: Sequence[Tensor], tokens: Sequence[int], k: int) -> Summary:
         logits = torch.stack(list(rows))
@@ -157,14 +173,16 @@ def _add_biases_and_penalties(logits: Tensor, edits: Sequence[Edits]) -> None:
         flat[places] -= for_each_id([own.presence for _, own in counted], ids)
 
 
-def _mask(logits: Tensor, edits: Sequence[Edits]) -> None:
-    size = logits.shape[1]
-    if masked := [row for row, own in enumerate(edits) if own.allowed]:
-        masks = [[np.frombuffer(mask, np.uint8, ceil_div(size, 8)) for mask in edits[row].allowed] for row in masked]
-        packed = _beside(logits, np.stack([np.bitwise_and.reduce(own) for own in masks]))
-        bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
-        rows = _beside(logits, masked)
-        logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, :size] == 0, -torch.inf)
+_Masks = tuple[bytes, ...]
+"""A token needs its bit in all of them."""
+
+
+def _packed(distinct: tuple[_Masks, ...], size: int, device: torch.device) -> Tensor:
+    masks = [[np.frombuffer(mask, np.uint8, ceil_div(size, 8)) for mask in own] for own in distinct]
+    return torch.tensor(np.stack([np.bitwise_and.reduce(own) for own in masks]), device=device)
+
+
+def _ban(logits: Tensor, edits: Sequence[Edits]) -> None:
     if banned := [(row, ids) for row, own in enumerate(edits) for ids in own.banned]:
         logits.view(-1).index_fill_(0, _places(logits, banned), -torch.inf)
     for turn in range(max(len(own.postponed) for own in edits)):

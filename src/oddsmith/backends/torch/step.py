@@ -12,45 +12,36 @@ from torch import Tensor
 from oddsmith.backends.interface import Batch, Span
 from oddsmith.backends.paging import BLOCK_SIZE
 from oddsmith.backends.torch.cache import TorchCache
+from oddsmith.backends.torch.tables import PADDING_TABLE
 
 _Shared = TypeVar("_Shared")
-COLUMNS = 6
-"""So many integers for each row come first. The block tables follow, end to end, with each block's pages in a row."""
 
 
 def packed(batch: Batch, rows: int, cache: TorchCache) -> npt.NDArray[np.int64]:
-    """Rows beyond the batch's own are padding. They attend to nothing, and write to the spare page."""
-    spans = batch.spans
-    lengths, sizes = [span.length for span in spans], [len(span.blocks) for span in spans]
-    array = np.zeros(COLUMNS * rows + (1 + sum(sizes)) * cache.pages_per_block, np.int64)
-    blocks, tables = array[COLUMNS * rows :].reshape(-1, cache.pages_per_block), _firsts(sizes, 1)
-    blocks[0] = cache.spare_page
-    blocks[1:, 0] = np.fromiter(itertools.chain.from_iterable(span.blocks for span in spans), np.int64, sum(sizes))
-    for span, table in zip(spans, tables, strict=True):
-        if span.windows:
-            end = table + len(span.blocks)
-            blocks[end - len(span.windows) : end, 1:] = span.windows
+    """A column for each of `rows`. It also brings the device's block tables up to date.
 
-    by_span = np.array([[span.start for span in spans], lengths, _firsts(lengths, 0), tables])
-    start, length, first_row, table_of_row = by_span.repeat(lengths, axis=1)
+    Rows beyond the batch's own are padding. They attend to nothing, and write to the spare page.
+    """
+    spans = batch.spans
+    lengths = [span.length for span in spans]
+    first_rows = list(itertools.accumulate(lengths[:-1], initial=0))
+    by_span = np.array([[span.start for span in spans], lengths, first_rows, cache.tables.update(spans)])
+    start, length, first_row, table = by_span.repeat(lengths, axis=1)
     offsets = np.arange(len(batch.token_ids)) - first_row
-    columns = array[: COLUMNS * rows].reshape(COLUMNS, rows)
-    columns[2] = cache.spare_page * BLOCK_SIZE
-    columns[:, : len(offsets)] = batch.token_ids, start + offsets, batch.slots, table_of_row, offsets, length - offsets
+
+    padding = np.array([0, 0, cache.spare_page * BLOCK_SIZE, PADDING_TABLE, 0, 0], np.int64)
+    array = padding[:, None].repeat(rows, axis=1)
+    array[:, : len(offsets)] = batch.token_ids, start + offsets, batch.slots, table, offsets, length - offsets
     return array
 
 
-def _firsts(sizes: list[int], first: int) -> list[int]:
-    return list(itertools.accumulate(sizes[:-1], initial=first))
-
-
 class TorchStep:
-    def __init__(self, array: Tensor, rows: int, cache: TorchCache, spans: Sequence[Span]) -> None:
+    def __init__(self, array: Tensor, cache: TorchCache, spans: Sequence[Span]) -> None:
         """An op that reads `spans` cannot be part of a graph."""
         self.cache, self.spans = cache, spans
         self.first_rows = list(itertools.accumulate((span.length for span in spans), initial=0))
-        self.token_ids, self.positions, self.slots, tables, offsets, remaining = array[: COLUMNS * rows].view(-1, rows)
-        self.blocks = array[COLUMNS * rows :].view(-1, cache.pages_per_block)
+        self.token_ids, self.positions, self.slots, tables, offsets, remaining = array
+        self.blocks = cache.tables.entries
         self.tables = tables
         """Where each row's block table starts in `blocks`."""
         self.offsets = offsets

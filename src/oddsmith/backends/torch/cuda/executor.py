@@ -9,11 +9,10 @@ from torch import Tensor
 
 from oddsmith.backends.interface import Batch
 from oddsmith.backends.torch.executor import TorchExecutor
-from oddsmith.backends.torch.step import COLUMNS, TorchStep, packed
+from oddsmith.backends.torch.step import TorchStep, packed
 
 # A batch is padded to the next of these sizes. Larger ones keep the GPU busy without a graph.
 GRAPH_ROWS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_MOST_TABLE_ENTRIES = 1 << 18
 
 
 class _Graph(NamedTuple):
@@ -25,13 +24,14 @@ class CudaExecutor(TorchExecutor):
     logits_bytes = 128 << 20
 
     @cached_property
-    def _graphs(self) -> dict[int, _Graph]:
+    def _graphs(self) -> dict[tuple[int, int], _Graph]:
+        """By their rows, and by the length of the block tables, whose address they hold."""
         return {}
 
     def forward(self, batch: Batch) -> None:
         with torch.cuda.device(self.cache.memory.get_device()):  # Triton launches on the current device.
             rows = next((size for size in GRAPH_ROWS if size >= len(batch.token_ids)), None)
-            if self.captures_graphs and rows and sum(len(span.blocks) for span in batch.spans) < _MOST_TABLE_ENTRIES:
+            if self.captures_graphs and rows:
                 self._replay(batch, rows)
             else:
                 super().forward(batch)
@@ -42,18 +42,20 @@ class CudaExecutor(TorchExecutor):
 
     def _replay(self, batch: Batch, rows: int) -> None:
         array = torch.from_numpy(packed(batch, rows, self.cache))
-        if known := self._graphs.get(rows):
-            known.inputs[: len(array)].copy_(array, non_blocking=True)
+        key = rows, len(self.cache.tables.entries)
+        if known := self._graphs.get(key):
+            known.inputs.copy_(array, non_blocking=True)
             known.graph.replay()
             return
-        size = COLUMNS * rows + _MOST_TABLE_ENTRIES * self.cache.pages_per_block
-        inputs = torch.zeros(size, dtype=array.dtype, device=self.device)
-        inputs[: len(array)] = array
-        self.run(TorchStep(inputs, rows, self.cache, ()))  # This does the step's work, and compiles the kernels.
+        inputs = array.to(self.device)
+        self.run(TorchStep(inputs, self.cache, ()))  # This does the step's work, and compiles the kernels.
+        self._graphs[key] = _Graph(inputs, self._captured(inputs))
+
+    def _captured(self, inputs: Tensor) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, *self._capturing, capture_error_mode="thread_local"):
-            self.run(TorchStep(inputs, rows, self.cache, ()))
-        self._graphs[rows] = _Graph(inputs, graph)
+            self.run(TorchStep(inputs, self.cache, ()))
+        return graph
 
     @cached_property
     def _capturing(self) -> tuple["torch.cuda._POOL_HANDLE", torch.cuda.Stream]:
