@@ -51,11 +51,11 @@ def _tokens(tokenizer: Tokenizer, parts: Iterable[str]) -> Iterator[int]:
         before = piece[-_OVERLAP:]
 
 
-def _open(a: Named, b: Named) -> tuple[Local, list[Local | Remote]]:
+def _open(a: Named, b: Named, window: int) -> tuple[Local, list[Local | Remote]]:
     for name, options in (a, b):
         if not is_url(name):
             check_option_names("A model's option", options)
-    local = [None if is_url(name) else Local(name, options) for name, options in (a, b)]
+    local = [None if is_url(name) else Local(name, options, window) for name, options in (a, b)]
     if not (first := local[0] or local[1]):
         raise InvalidRequestError("At most one side may be a URL: the other supplies the tokens.")
     ours, theirs = (side.tokenizer.get_vocab() for side in (first, local[1] or first))
@@ -69,7 +69,7 @@ def _open(a: Named, b: Named) -> tuple[Local, list[Local | Remote]]:
 
 def compare(a: Named, b: Named, text: Iterable[str], length: int | None, worst: int) -> JsonObject:
     """Each side is a name and its options. The text comes in parts, and `length` is that of a window."""
-    local, sides = _open(a, b)
+    local, sides = _open(a, b, length or _WINDOW)
     longest = min(side.context_length for side in sides)
     if not length and longest < min(_WINDOW, local.context_length - 1):  # A server's limit may follow its memory.
         _log.warning("The shorter context sets the window to %d tokens. Pass --window to fix it.", longest)

@@ -20,10 +20,10 @@ def different_vocabularies(a: str, b: str, evidence: str) -> InvalidRequestError
 
 
 class Local:
-    def __init__(self, model: str, options: JsonObject) -> None:
+    def __init__(self, model: str, options: JsonObject, window: int) -> None:
         # Only a few rows of a result are ever held, so its limit does not apply.
         fixed: JsonObject = {"max_logprobs": -1, "max_result_bytes": 2**62, "enable_prefix_caching": True}
-        self.name, self._engine = model, LocalEngine(EngineArgs(model, **options | fixed))
+        self.name, self._engine = model, LocalEngine(EngineArgs(model, **options | fixed), longest=window)
         self.tokenizer, self.context_length = self._engine.tokenizer, self._engine.config.context_length
         self.start_token = self.tokenizer.start_token_id
 

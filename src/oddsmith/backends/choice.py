@@ -192,6 +192,8 @@ def create_backend(config: BackendConfig) -> Backend:
     if config.on_cuda:
         from oddsmith.backends.torch.cuda.backend import CudaBackend
 
+        # Weights that were cut from the freed cache of an earlier load would keep PyTorch from releasing the rest.
+        torch.cuda.empty_cache()
         return CudaBackend(config.device, config.dtype, config.cache_dtype, config.captures_graphs)
     from oddsmith.backends.torch.backend import TorchBackend
 

@@ -15,8 +15,8 @@ from oddsmith.text.tokenizer import Tokenizer
 _log = logging.getLogger("oddsmith")
 
 
-def configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
-    """The weights are fetched, but not read."""
+def configure(args: EngineArgs, longest: int | None = None) -> tuple[EngineConfig, Tokenizer]:
+    """The weights are fetched, but not read. `longest` is for an engine that runs one sequence at a time."""
     args = freeze(dataclasses.replace(args))
     checkpoint = open_checkpoint(args)
     source = choose_source(checkpoint, args)
@@ -32,7 +32,17 @@ def configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
     config = resolve(args, facts, hardware)
     for note in config.notes:
         _log.warning("%s", note)
-    return config, tokenizer
+    return _sized_for(config, longest) if longest else config, tokenizer
+
+
+def _sized_for(config: EngineConfig, longest: int) -> EngineConfig:
+    """A GPU's cache is taken at once, so a small one leaves room for another engine. Options that size it are kept."""
+    if config.args.kv_cache_memory_bytes or config.args.gpu_memory_utilization:
+        return config
+    # As much again is for what one request leaves in the prefix cache for the next.
+    pages = min(config.num_blocks, 2 * config.footprint.pages_for(min(longest, config.context_length)))
+    length = min(config.max_model_len, config.footprint.longest_in(pages))
+    return dataclasses.replace(config, num_blocks=pages, max_model_len=length)
 
 
 def control_compiler(config: EngineConfig, tokenizer: Tokenizer) -> ControlCompiler:

@@ -23,8 +23,8 @@ from oddsmith.sampling_params import RequestOutputKind
 class LocalEngine:
     """For one thread at a time."""
 
-    def __init__(self, args: EngineArgs) -> None:
-        self.config, self.tokenizer = config, tokenizer = configure(args)
+    def __init__(self, args: EngineArgs, longest: int | None = None) -> None:
+        self.config, self.tokenizer = config, tokenizer = configure(args, longest)
         compiler = control_compiler(config, tokenizer)
         self.frontend = Frontend(config, tokenizer, compiler)
         self.adapters = self.frontend.adapters

@@ -85,6 +85,7 @@ class TransformersFiles:
                 config=self._config,
                 dtype=backend.dtype,
                 attn_implementation="eager",
+                experts_implementation="eager",  # The grouped product takes only some widths.
                 use_safetensors=True,
                 trust_remote_code=self._trust,
                 output_loading_info=True,
@@ -136,6 +137,15 @@ def _size(model: _PreTrainedModel) -> ModelSize:
     return ModelSize(vocab_size, config.max_position_embeddings, cache, model.num_parameters())
 
 
+class _StandInBody:
+    """It has no way back to the model, whose weights are then freed without a collection."""
+
+    output: Any = None
+
+    def __call__(self, *inputs: object, **options: object) -> Any:
+        return self.output
+
+
 class TransformersModel:
     def __init__(self, model: _PreTrainedModel, backend: TorchBackend, size: ModelSize) -> None:
         self._model, self._backend, self._config = model, backend, model.config.get_text_config()
@@ -150,7 +160,7 @@ class TransformersModel:
         # inside it only hands over hidden states that it is given.
         body = model.get_decoder()
         self._run_body = body.forward
-        body.forward = lambda *inputs, **options: self._body_output
+        body.forward = self._body = _StandInBody()
         self._check_against(tokens, expected, size.cache)
 
     def _check_against(self, tokens: list[int], expected: Tensor, layout: CacheLayout) -> None:
@@ -167,13 +177,13 @@ class TransformersModel:
             raise _cannot_run(f"its logits there differ from Transformers' own by {error:.2g}")
 
     def hidden_states(self, step: TorchStep) -> Tensor:
-        self._body_output = self._run_body(
+        self._body.output = self._run_body(
             input_ids=step.token_ids[None],
             position_ids=step.positions[None],
             use_cache=False,
             paged=functools.partial(self._attend, step),
         )
-        hidden: Tensor = self._body_output.last_hidden_state[0]
+        hidden: Tensor = self._body.output.last_hidden_state[0]
         return hidden
 
     def _window(self, layer: int, named: int | None) -> int | None:
@@ -202,7 +212,7 @@ class TransformersModel:
         return attention.attend(queries, step)[None]
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        self._body_output = type(self._body_output)(last_hidden_state=hidden_states[None])
+        self._body.output = type(self._body.output)(last_hidden_state=hidden_states[None])
         ids = torch.zeros((1, len(hidden_states)), dtype=torch.long, device=hidden_states.device)
         logits: Tensor = self._model(ids, use_cache=False).logits[0]
         return logits
