@@ -102,4 +102,5 @@ def page(browser):
 
 def pytest_addoption(parser):
     parser.addoption("--write-digests", action="store_true", help="Record the bits that tests/bits finds.")
+    parser.addoption("--every-family", action="store_true", help="Run every family on the Triton kernels.")
     parser.addoption("--fuzz-examples", type=int, default=30, help="Schemathesis examples for each route.")

@@ -25,7 +25,7 @@ for weights in ("bf16", "fp32"):
     tile = matmul.TILES[0]
     values = 4096, 4096, "silu", True, False, 64, tile.rows, tile.outputs
     types, constants = (
-        ["*fp32", f"*{weights}", "*fp32", "*fp32", "i32"],
-        dict(zip(matmul.kernel.arg_names[5:], values, strict=True)),
+        ["*fp32", f"*{weights}", "*fp32", "*fp32", "*fp32", "i32"],
+        dict(zip(matmul.kernel.arg_names[6:], values, strict=True)),
     )
     check(matmul.kernel, types, constants, num_warps=tile.warps, num_stages=tile.stages)

@@ -60,13 +60,19 @@ class AdaptedLinear:
     adapters: TorchAdapters
 
     def __call__(self, x: Tensor) -> Tensor:
-        sums = self.base.sums(x)
-        for run, rows in self.adapters.selected(self.site):
-            sums[rows, run.outputs] += run.up(run.down(x[rows]))
-        return self.base.activated(sums)
+        return self.base(x, self._terms(x))
 
     def add_to(self, total: Tensor, x: Tensor) -> Tensor:
-        return total.add_(self(x))
+        return self.base.add_to(total, x, self._terms(x))
+
+    def _terms(self, x: Tensor) -> Tensor | None:
+        """The layer's own kernel adds them, so a row without an adapter keeps the bits of the plain model."""
+        if not (selected := list(self.adapters.selected(self.site))):
+            return None
+        terms = x.new_zeros((len(x), len(self.base.weight)))
+        for run, rows in selected:
+            terms[rows, run.outputs] = run.up(run.down(x[rows]))
+        return terms
 
     def multiply_into(self, product: Tensor, x: Tensor) -> Tensor:
         return product.mul_(self(x))

@@ -30,6 +30,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def ordered_sum(x: Tensor) -> Tensor:
+    """Over the last dimension, which stays. On CUDA, the order of `sum` depends on how many sums there are."""
+    while x.shape[-1] > 1:
+        x = functional.pad(x, (0, x.shape[-1] % 2))
+        x = x[..., 0::2] + x[..., 1::2]
+    return x
+
+
 @dataclass
 class TorchLinear:
     weight: Tensor
@@ -37,13 +45,11 @@ class TorchLinear:
     activation: Activation
     gated: bool
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.activated(self.sums(x))
-
-    def sums(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-    def activated(self, sums: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, terms: Tensor | None = None) -> Tensor:
+        """`terms` are added to the sums, before the activation."""
+        sums = functional.linear(x, self.weight, self.bias)
+        if terms is not None:
+            sums += terms
         activate = ACTIVATIONS[self.activation]
         if not self.gated:
             return activate(sums)
@@ -52,8 +58,8 @@ class TorchLinear:
             values = values.clamp(-_CLAMP, _CLAMP) + 1
         return activate(gates) * values
 
-    def add_to(self, total: Tensor, x: Tensor) -> Tensor:
-        return total.add_(self(x))
+    def add_to(self, total: Tensor, x: Tensor, terms: Tensor | None = None) -> Tensor:
+        return total.add_(self(x, terms))
 
     def multiply_into(self, product: Tensor, x: Tensor) -> Tensor:
         return product.mul_(self(x))
@@ -96,7 +102,7 @@ class TorchExperts:
         chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : routing.chosen]
         shares = weights.gather(1, chosen)
         if routing.normalized:
-            shares /= shares.sum(1, keepdim=True) + (_SIGMOID_EPSILON if routing.sigmoid else 0)
+            shares = shares / (ordered_sum(shares) + (_SIGMOID_EPSILON if routing.sigmoid else 0))
         return chosen, shares if self.scales is None else shares * self.scales[chosen]
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:

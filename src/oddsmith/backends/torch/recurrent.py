@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from oddsmith.backends.interface import ConvolutionShape, DeltaShape, Span
-from oddsmith.backends.torch.ops import ACTIVATIONS
+from oddsmith.backends.torch.ops import ACTIVATIONS, ordered_sum
 from oddsmith.backends.torch.step import TorchStep
 
 _NORM_EPSILON = 1e-6
@@ -76,8 +76,8 @@ class TorchDeltaRule:
     def _for_value_heads(self, x: Tensor) -> Tensor:
         """Of length 1, as [tokens, value heads, key_dim, 1]."""
         shape = self.shape
-        heads, group = x.view(len(x), shape.key_heads, shape.key_dim, 1), shape.value_heads // shape.key_heads
-        heads = heads * (heads.square().sum(2, keepdim=True) + _NORM_EPSILON).rsqrt()
+        heads, group = x.view(len(x), shape.key_heads, shape.key_dim), shape.value_heads // shape.key_heads
+        heads = (heads * (ordered_sum(heads.square()) + _NORM_EPSILON).rsqrt())[..., None]
         return heads.repeat(1, group, 1, 1) if shape.tiled else heads.repeat_interleave(group, dim=1)
 
     def _heads(self, step: TorchStep, pages: list[int]) -> list[Tensor]:

@@ -57,7 +57,7 @@ def _add_run(sums, x, weights):
 
 @triton.jit(do_not_specialize=["rows"])
 def kernel(
-    x, weight, bias, out, rows,
+    x, weight, bias, terms, out, rows,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr, RUN: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
 ):  # fmt: skip
@@ -77,6 +77,11 @@ def kernel(
 
     if bias is not None:
         sums += tl.load(bias + tl.minimum(column, OUTPUTS - 1)).to(tl.float32)[None, :]
+    if terms is not None:
+        own = tl.minimum(column, OUTPUTS - 1)
+        if GATED:  # Unlike the weights, they are not paired.
+            own = own // 2 + own % 2 * (OUTPUTS // 2)
+        sums += tl.load(terms + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * OUTPUTS + own[None, :]).to(tl.float32)
     if GATED:
         gates, values = tl.split(tl.reshape(sums, [TILE_ROWS, TILE_OUTPUTS // 2, 2]))
         if ACTIVATION == "clamped_swiglu":
@@ -131,22 +136,20 @@ class TritonLinear(TorchLinear):
         if self.gated and self.bias is not None:
             self.bias = _paired(self.bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, terms: Tensor | None = None) -> Tensor:
         outputs = len(self.weight) // 2 if self.gated else len(self.weight)
-        return self.multiply(x, x.new_empty((len(x), outputs)), accumulate=False)
+        return self.multiply(x, x.new_empty((len(x), outputs)), accumulate=False, terms=terms)
 
-    def sums(self, x: Tensor) -> Tensor:
-        plain = TritonLinear(self.weight, self.bias, "none", gated=False)(x)
-        return torch.cat([plain[:, 0::2], plain[:, 1::2]], 1) if self.gated else plain
+    def add_to(self, total: Tensor, x: Tensor, terms: Tensor | None = None) -> Tensor:
+        return self.multiply(x, total, accumulate=True, terms=terms)
 
-    def add_to(self, total: Tensor, x: Tensor) -> Tensor:
-        return self.multiply(x, total, accumulate=True)
-
-    def multiply(self, x: Tensor, out: Tensor, accumulate: bool, tile: Tile | None = None) -> Tensor:
+    def multiply(
+        self, x: Tensor, out: Tensor, accumulate: bool, terms: Tensor | None = None, tile: Tile | None = None
+    ) -> Tensor:
         rows, (outputs, inputs) = len(x), self.weight.shape
         tile = tile or _tile_for(rows, outputs, usable_tiles(x.dtype, self.weight.dtype))
         kernel[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
-            x.contiguous(), self.weight, self.bias, out, rows,
+            x.contiguous(), self.weight, self.bias, terms, out, rows,
             outputs, inputs, self.activation, self.gated, accumulate, _RUN, tile.rows, tile.outputs,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
         )  # fmt: skip
