@@ -35,7 +35,7 @@ def generated(outputs):
 class Oddsmith:
     workloads = (*EVERYTHING, "batch_json", "beam_wide")
 
-    def __init__(self, folder, threads, cache=CACHE, **options):
+    def __init__(self, folder, threads, cache=CACHE, touches_cache=True, **options):
         import oddsmith
 
         self.params = oddsmith.SamplingParams
@@ -50,7 +50,7 @@ class Oddsmith:
         )
         # The peers claim their caches at the start. Ours is touched as it is used, so it is used up first.
         before, touched = -1, 0
-        while touched > before:
+        while touches_cache and touched > before:
             self.run([tokens(1) for _ in range(256)], {"max_tokens": 1})
             before, touched = touched, self.llm.llm_engine.get_stats().num_touched_blocks
 
