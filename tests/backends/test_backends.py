@@ -115,7 +115,7 @@ def test_auto_says_what_it_took(tiny, caplog):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("granitemoe", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "intermediate_size": 72}),
+        ("granitemoe", {"logits_scaling": 3.0, "attention_multiplier": 0.2, "num_local_experts": 3}),
         ("cohere2", {"sliding_window": 20, "logit_scale": 0.5}),
         ("starcoder2", {"sliding_window": 20}),
         ("opt", {"num_key_value_heads": None, "ffn_dim": 50, "word_embed_proj_dim": 24}),
