@@ -47,7 +47,7 @@ class Dog(pydantic.BaseModel):
     ids=lambda kind: str(kind)[:40],
 )
 def test_pydantic_parses_what_its_schema_allows(llm, kind):
-    model = pydantic.create_model("Model", format=kind)
+    model = pydantic.create_model("Model", format=(kind, ...))
     constraint = StructuredOutputsParams(model, disable_additional_properties=True, disable_any_whitespace=True)
     closing = {token: 6 for character in '"]}' for token in llm.get_tokenizer().encode(character)}
     for output in run(
