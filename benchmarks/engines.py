@@ -37,7 +37,7 @@ def generated(outputs):
 class Oddsmith:
     workloads = (*EVERYTHING, "batch_json", "beam_wide")
 
-    def __init__(self, folder, threads, **options):
+    def __init__(self, folder, threads, cache=None, touches_cache=True, **options):
         import oddsmith
         from oddsmith.backends.paging import BLOCK_SIZE
         from oddsmith.engine.startup import configure
@@ -49,13 +49,13 @@ class Oddsmith:
             num_threads=threads,
             max_model_len=CONTEXT,
             max_logprobs=-1,
-            kv_cache_memory_bytes=config.block_bytes * CACHE_TOKENS // BLOCK_SIZE,
+            kv_cache_memory_bytes=cache or config.block_bytes * CACHE_TOKENS // BLOCK_SIZE,
             **UNAIDED,
             **options,
         )
         # The peers claim their caches at the start. Ours is touched as it is used, so it is used up first.
         before, touched = -1, 0
-        while touched > before:
+        while touches_cache and touched > before:
             self.run([tokens(1) for _ in range(256)], {"max_tokens": 1})
             before, touched = touched, self.llm.llm_engine.get_stats().num_touched_blocks
 

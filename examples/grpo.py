@@ -13,6 +13,7 @@ from oddsmith.training import GRPORollouts
 
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer that is made.
 QUESTIONS = Path(__file__).with_name("questions.txt").read_text().splitlines()
+DATASET = Dataset.from_list([{"prompt": f"Q: {question}\nA:"} for question in QUESTIONS])
 
 
 def without_e(completions, **_):
@@ -21,14 +22,14 @@ def without_e(completions, **_):
     return [sum("e" not in word for word in set(words)) / max(8, len(words)) for words in answers]
 
 
-def new_trainer(model, output, steps, rollout_func, trainer_class=GRPOTrainer):
-    config = GRPOConfig(
+def grpo_config(output, steps):
+    return GRPOConfig(
         output_dir=output,
         max_steps=steps,
         per_device_train_batch_size=16,
         num_generations=8,
         max_completion_length=12,
-        learning_rate=3e-5,
+        learning_rate=1e-4,
         lr_scheduler_type="constant",
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
@@ -39,18 +40,17 @@ def new_trainer(model, output, steps, rollout_func, trainer_class=GRPOTrainer):
         save_strategy="no",
         report_to="none",
     )
-    dataset = Dataset.from_list([{"prompt": f"Q: {question}\nA:"} for question in QUESTIONS])
-    return trainer_class(model, without_e, config, dataset, rollout_func=rollout_func)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", help="A folder for the trained model.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=30)
     args = parser.parse_args()
 
-    trainer = new_trainer(args.model, args.output, args.steps, GRPORollouts(LLM(args.model)))
+    rollouts = GRPORollouts(LLM(args.model))
+    trainer = GRPOTrainer(args.model, without_e, grpo_config(args.output, args.steps), DATASET, rollout_func=rollouts)
     trainer.train()
     trainer.save_model()
     print("Mean reward at each step:", *(f"{log['reward']:.2f}" for log in trainer.state.log_history[:-1]))

@@ -6,10 +6,11 @@ import pytest
 
 import oddsmith
 
-pytest.register_assert_rewrite("helpers", "jobs", "random_requests", "serving")
+pytest.register_assert_rewrite("browsing", "helpers", "jobs", "random_requests", "serving")
 # A background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Arrow's S3 client would ask a cloud's metadata address.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
 
@@ -62,6 +63,31 @@ def server(tiny):
         yield running
 
 
+@pytest.fixture(scope="session")
+def tiny_thinker(tmp_path_factory):
+    """The folder of a small random model with Qwen3's chat template and control tokens."""
+    import reply_families
+
+    return reply_families.save_model(tmp_path_factory.mktemp("thinker"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def thinker(tiny_thinker):
+    return oddsmith.LLM(tiny_thinker)
+
+
+@pytest.fixture(scope="session")
+def thinking_server(tiny_thinker):
+    """Tests may pause it, and kill its engine."""
+    import serving
+
+    flags = ["--sanitize-control-tokens", "--default-chat-template-kwargs", '{"enable_thinking": true}']
+    flags += ["--enable-admin-routes", "--api-key", "none", "--max-json-logprobs", 20_000]
+    with serving.serving(tiny_thinker, *flags, "--disable-uvicorn-access-log") as running:
+        running.http.headers["Authorization"] = "Bearer none"
+        yield running
+
+
 @pytest.fixture(scope="module")
 def ray():
     """A Ray of our own, even where a cluster is running."""
@@ -83,23 +109,29 @@ def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed.")
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"]
+    flags.append("--disable-gpu")  # An emulated one is slower than none.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=program, args=[*flags, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         )
 
 
-@pytest.fixture
-def page(browser):
-    faults = []
-    with browser.new_context(viewport={"width": 1180, "height": 760}) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+@pytest.fixture(scope="module")
+def tabs(browser):
+    from browsing import SIZES, open_tab
+
+    return {size: open_tab(browser, size) for size in SIZES}
+
+
+@pytest.fixture(params=["desktop", "phone"])
+def page(tabs, request):
+    from browsing import watched
+
+    with watched(tabs[request.param]) as page:
         yield page
-    assert not faults
 
 
 def pytest_addoption(parser):
     parser.addoption("--write-digests", action="store_true", help="Record the bits that tests/bits finds.")
+    parser.addoption("--every-family", action="store_true", help="Run every family on the Triton kernels.")
     parser.addoption("--fuzz-examples", type=int, default=30, help="Schemathesis examples for each route.")

@@ -3,7 +3,7 @@ import pytest
 from oddsmith import EngineArgs
 from oddsmith.backends import choice
 from oddsmith.data import EngineProcessorConfig
-from oddsmith.data.placement import place, share_node
+from oddsmith.data.placement import NodeTurns, place, share_node
 from oddsmith.engine.startup import configure
 
 CPUS, MIXED = [{"CPU": 8}], [{"CPU": 8}, {"CPU": 4, "GPU": 2}]
@@ -46,3 +46,21 @@ def test_actors_split_a_nodes_memory(tiny, monkeypatch, actors):
 
     chosen = EngineProcessorConfig(model_source=str(tiny), engine_kwargs={"kv_cache_memory_bytes": 900 << 20})
     assert share_node(chosen, actors).engine_kwargs["kv_cache_memory_bytes"] == 900 << 20
+
+
+@pytest.mark.parametrize("cpus", [2, 3, 4, 5, 64])
+@pytest.mark.parametrize("actors", [1, 3, 100])
+def test_two_processors_leave_cpus_to_filter_a_checkpoint_and_to_read(cpus, actors):
+    placement = place(EngineProcessorConfig(model_source="any"), actors, [{"CPU": cpus}])
+    assert cpus - 2 * actors * placement.num_cpus >= 2
+
+
+def test_actors_take_the_nodes_in_turn_from_the_largest(monkeypatch):
+    head, small, large, late = (digit * 56 for digit in "1234")
+    nodes, turns = {head: {}, small: {"CPU": 2}, large: {"CPU": 8}}, NodeTurns()
+    monkeypatch.setattr("oddsmith.data.placement.live_nodes", lambda: nodes)
+    assert [turns()["scheduling_strategy"].node_id for _ in range(4)] == [large, small, large, small]
+    nodes[late] = {"CPU": 1}
+    options = turns()
+    assert options["scheduling_strategy"].node_id == late
+    assert options["label_selector"] == {"ray.io/node-id": f"!in({head})"}

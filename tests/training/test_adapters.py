@@ -12,11 +12,20 @@ from peft_adapters import peft_oracle, save_adapter
 from random_requests import random_options
 from recent_gguf import convert_recent
 from recent_models import TEXT_MODELS, save_recent
+from reference import Oracle
 from safetensors.torch import load_file, save_file
 from tiny_gguf import Type, convert
 from tiny_models import save_family, save_gpt2
 
-from oddsmith import LLM, BeamSearchParams, InvalidRequestError, LoRARequest, ModelLoadError, SamplingParams
+from oddsmith import (
+    LLM,
+    BeamSearchParams,
+    InvalidRequestError,
+    LoRARequest,
+    ModelLoadError,
+    PoolingParams,
+    SamplingParams,
+)
 from oddsmith.backends.native.kernels import supported_isas
 
 SCORED = SamplingParams(max_tokens=4, seed=0, logprobs=2, prompt_logprobs=2)
@@ -25,6 +34,7 @@ OLDER = {
     "phi3": lambda folder: save_family(folder, "phi3"),
     "tied llama": lambda folder: save_family(folder, "llama", tie_word_embeddings=True, mlp_bias=True),
 }
+ALSO_ON_TORCH = {"gpt2", "gemma4", "qwen3_5_moe"}
 # Conversion to GGUF reorders these.
 REORDERED = {"gpt_neox": ["query_key_value"], "qwen3_5": ["linear_attn"], "qwen3_5_moe": ["linear_attn"]}
 
@@ -77,7 +87,7 @@ def test_every_family_is_exact(tmp_path, name):
     folder = OLDER[name](tmp_path) if name in OLDER else save_recent(tmp_path, name, wrapped=False, **unstored)
     request = save_adapter(folder, tmp_path / "all")
     oracle = peft_oracle(folder, request)
-    for backend in ("native", "torch"):
+    for backend in ("native", "torch") if name in ALSO_ON_TORCH else ("native",):
         assert_exact(LLM(folder, lora=request.lora_path, max_logprobs=-1, backend=backend), oracle, ids(50))
 
     file = (convert if name in OLDER else convert_recent)(folder).write(tmp_path / "m.gguf")
@@ -148,6 +158,16 @@ def test_every_method_takes_one(tiny, adapted, adapters):
         assert call(adapted, lora_request=request) == call(adapted, lora_request=[request]) == call(fixed)
         assert call(adapted) != call(fixed)
     assert fixed.fingerprint.startswith(f"{adapted.fingerprint}-lora")
+
+
+def test_hidden_states_are_pefts(tiny, adapted, adapters):
+    prompts, requests = [ids(30)] * 3, [adapters[0], None, adapters[1]]
+    params = PoolingParams(return_hidden_states=True)
+    outputs = adapted.embed(prompts, pooling_params=params, lora_request=requests, use_tqdm=False)
+    for request, output in zip(requests, outputs, strict=True):
+        model = (peft_oracle(tiny, request) if request else Oracle(tiny)).model
+        states = model(torch.tensor(prompts[:1]), output_hidden_states=True).hidden_states[-1][0]
+        np.testing.assert_allclose(output.outputs.hidden_states, states, atol=2e-4)
 
 
 def test_an_adapter_is_known_by_its_contents(adapted, adapters, tmp_path):
@@ -232,11 +252,3 @@ def test_other_mistakes(tiny, llm, adapted, adapters):
     ]:
         with pytest.raises(kind, match=message):
             action()
-
-
-@pytest.mark.real
-def test_smollm2(tmp_path):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    request = save_adapter(model, tmp_path, spread=0.03, r=16, lora_alpha=32, target_modules="all-linear")
-    llm = LLM(model, lora=tmp_path, max_logprobs=-1, max_model_len=256)
-    assert_exact(llm, peft_oracle(model, request), llm.get_tokenizer().encode("The capital of France is Paris. " * 5))

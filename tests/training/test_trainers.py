@@ -12,6 +12,7 @@ import pytest
 from helpers import ids
 from jobs import run_job, write_jsonl
 from serving import HELLO
+from tiny_models import TOKENS
 
 from oddsmith import LLM, InvalidRequestError
 from oddsmith.training import GRPORollouts, teacher_batches
@@ -39,9 +40,8 @@ def test_rollouts_follow_the_trainers_weights(tiny, tmp_path, with_adapter):
         batches.append(batch := rollouts(prompts, trainer))
         for prompt, completion, logprobs in zip(*batch.values(), strict=True):
             logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].detach()
-            np.testing.assert_allclose(
-                logprobs, (logits / 1.5).log_softmax(1)[range(len(logits)), completion], atol=1e-4
-            )
+            expected = (logits[:, :TOKENS] / 1.5).log_softmax(1)  # Rows that stand for no token are never sampled.
+            np.testing.assert_allclose(logprobs, expected[range(len(logits)), completion], atol=1e-4)
         return batch
 
     sizes = {"max_steps": 3, "per_device_train_batch_size": 6, "num_generations": 3, "max_completion_length": 6}
@@ -88,6 +88,17 @@ def test_teacher_batches_line_up_with_a_models_logits(tiny, oracle, tmp_path, ta
         assert top_ids[scored, :k].tolist() == np.argsort(-expected)[:, :k].tolist()
         np.testing.assert_allclose(top_logprobs[scored, :k], -np.sort(-expected)[:, :k], atol=1e-4)
         np.testing.assert_allclose(np.exp(top_logprobs).sum(1) + tails, scored, atol=1e-6)
+
+
+def test_each_sample_of_a_prompt_is_taught(tiny, tmp_path):
+    """One model is both, so its scores of the samples are the logprobs that it drew them with."""
+    source, drawn, scored = (tmp_path / name for name in ("in.jsonl", "drawn.parquet", "scored.parquet"))
+    (row,) = run_job(tiny, write_jsonl(source, [{"prompt": "The cat"}]), sampling={"n": 3, "logprobs": 2}, target=drawn)
+    run_job(tiny, drawn, "score", {"logprobs": 1}, scored)
+    (own,), (taught,) = teacher_batches(drawn, 8), teacher_batches(scored, 8)
+    sequences = [tokens[mask == 1].tolist() for tokens, mask in zip(own.input_ids, own.attention_mask, strict=True)]
+    assert sequences == [row["prompt_token_ids"] + sample["token_ids"] for sample in row["completions"]]
+    np.testing.assert_equal(taught[:5], (*own[:3], own.top_ids[..., :1], own.top_logprobs[..., :1]))
 
 
 def test_teacher_files_that_are_refused(tiny, tmp_path):

@@ -1,7 +1,7 @@
 """From the bodies of the scoring routes to what they ask of the engine, and to their results."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Unpack
 
 from oddsmith.analysis.scoring import Scorer
@@ -11,6 +11,7 @@ from oddsmith.engine.resolve import EngineConfig
 from oddsmith.frontend.chat import ChatOptions, ChatPrompt, chat_prompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.outputs import RequestOutput
+from oddsmith.protocol.replies import WholeReply, usage
 from oddsmith.protocol.requests import LoglikelihoodRequest, Pair, ScoredChat, SurprisalRequest
 from oddsmith.server.token_limits import TokenLimits
 from oddsmith.text.tokenizer import Tokenizer
@@ -25,6 +26,17 @@ class Entry(NamedTuple):
     read: Callable[[Iterator[RequestOutput]], JsonObject]
     records: int = 0
     """How many objects its result lists."""
+
+
+class ScoringReply(WholeReply):
+    def __init__(self, entries: Sequence[Entry], envelope: JsonObject) -> None:
+        self._entries, self._envelope = entries, envelope
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
+        unread = iter(outputs)
+        data = [{"index": index, **entry.read(unread)} for index, entry in enumerate(self._entries)]
+        head = self._envelope | {"id": f"score-{self._envelope['id']}", "object": "list"}
+        return head | {"data": data, "usage": usage(outputs)}
 
 
 def listed_field(body: ScoringRequest) -> str:
@@ -55,10 +67,10 @@ class ScoringTranslator:
         )
         texts = [body.texts] if isinstance(body.texts, str) else body.texts
         self._limits.check_texts(texts, settings.separator)
-        return (self._units(text, settings) for text in texts)
+        return (self._units(text, settings, body.start_token is not False) for text in texts)
 
-    def _units(self, text: object, settings: SurprisalOptions) -> Entry:
-        units = self._surprisal.text(text, settings)
+    def _units(self, text: object, settings: SurprisalOptions, start_token: bool) -> Entry:
+        units = self._surprisal.text(text, settings, start_token)
         return Entry(units.asks(), lambda outputs: {"units": units.read(outputs)}, len(units.spans))
 
     def _passage(self, entry: Pair | ScoredChat, temperature: float) -> Entry:

@@ -1,7 +1,10 @@
 """From outputs to a response and its events. A whole response is the one that a stream's last event holds."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+import orjson
 
 from oddsmith.base.json_data import JsonObject, json_safe
 from oddsmith.errors import GenerationError
@@ -15,7 +18,9 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "tool_call": "fc"}
 _EVENT_STEMS = {"reasoning": "reasoning_text", "content": "output_text", "tool_call": "function_call_arguments"}
 
 
-def usage(input_tokens: int, cached_tokens: int, output_tokens: int, reasoning_tokens: int) -> JsonObject:
+def usage(prompts: Sequence[RequestOutput], output_tokens: int = 0, reasoning_tokens: int = 0) -> JsonObject:
+    input_tokens = sum(len(prompt.prompt_token_ids) for prompt in prompts)
+    cached_tokens = sum(prompt.num_cached_tokens for prompt in prompts)
     return {
         "input_tokens": input_tokens,
         "input_tokens_details": {"cached_tokens": cached_tokens, "cache_write_tokens": 0},
@@ -23,6 +28,22 @@ def usage(input_tokens: int, cached_tokens: int, output_tokens: int, reasoning_t
         "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "total_tokens": input_tokens + output_tokens,
     }
+
+
+def _echoed(request: ResponsesRequest) -> JsonObject:
+    """The settings that a response gives back. orjson cannot write all that they may hold, such as 10**30."""
+    fields = {
+        "instructions",
+        "max_output_tokens",
+        "metadata",
+        "reasoning",
+        "text",
+        "tool_choice",
+        "tools",
+        "top_logprobs",
+    }
+    given = request.model_dump(include=fields, by_alias=True, exclude_none=True, mode="json")
+    return {name: orjson.Fragment(json.dumps(value)) for name, value in given.items()}
 
 
 @dataclass
@@ -62,12 +83,13 @@ class ResponsesReply(Reply):
     names_events = True
 
     def __init__(self, request: ResponsesRequest, context: ReplyContext) -> None:
-        self._request, self._context = request, context
+        self._request, self._context, self._echoed = request, context, _echoed(request)
         self._writer = LogprobWriter(context.tokenizer.token_bytes, context.tokens_as_ids)
         self._parser: ReplyParser | None = None
         self._items: list[_Item] = []
         self._token_ids: list[int] = []
         self._logprobs: list[object] = []
+        self._masks: list[list[int]] = []
         self._ending: JsonObject = {}
         self._events = 0
 
@@ -88,6 +110,8 @@ class ResponsesReply(Reply):
             self._token_ids += new.token_ids
             if new.logprobs is not None:
                 self._logprobs += self._writer.for_chat(new.logprobs)["content"]
+            if new.sampling_mask is not None:
+                self._masks += new.sampling_mask.token_ids
             for part in parser.feed(new):
                 if part.kind != "reasoning" or self._request.include_reasoning is not False:
                     yield from self._grow(part)
@@ -155,11 +179,14 @@ class ResponsesReply(Reply):
         return "completed" if is_whole else str(self._ending["status"])
 
     def _ending_of(self, output: RequestOutput, last: CompletionOutput, parts: list[Part]) -> JsonObject:
-        counts = len(output.prompt_token_ids), output.num_cached_tokens, len(self._token_ids), reasoning_tokens(parts)
         ending: JsonObject = {"status": "completed"}
-        if last.finish_reason == "length":
-            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        ending |= {"usage": usage(*counts), "seed": output.seed}
+        if last.finish_reason != "stop":  # OpenAI has no reason for a request that a pause has aborted.
+            reason = "max_output_tokens" if last.finish_reason == "length" else None
+            ending = {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        ending["usage"] = usage([output], len(self._token_ids), reasoning_tokens(parts))
+        ending |= {"seed": output.seed, "stop_reason": last.stop_reason}
+        if self._masks:
+            ending["sampling_mask"] = self._masks
         if self._request.return_token_ids:
             ending |= {"prompt_token_ids": output.prompt_token_ids, "token_ids": self._token_ids}
         if last.logprobs is not None:
@@ -171,9 +198,6 @@ class ResponsesReply(Reply):
 
     def _response(self) -> JsonObject:
         request, params, envelope = self._request, self._context.params, self._context.envelope
-        echoed = request.model_dump(
-            include={"tools", "tool_choice", "text", "reasoning"}, by_alias=True, exclude_none=True, mode="json"
-        )
         return {
             "id": f"resp_{envelope['id']}",
             "object": "response",
@@ -185,19 +209,19 @@ class ResponsesReply(Reply):
             "incomplete_details": None,
             "output": [item.as_json() for item in self._items],
             "usage": None,
-            "instructions": request.instructions,
-            "max_output_tokens": request.max_output_tokens,
-            "metadata": request.metadata or {},
+            "instructions": None,
+            "max_output_tokens": None,
+            "metadata": {},
             "parallel_tool_calls": request.parallel_tool_calls is not False,
             "previous_response_id": None,
             "store": False,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "top_logprobs": request.top_logprobs or 0,
+            "top_logprobs": 0,
             "tools": [],
             "tool_choice": "auto",
             "text": {"format": {"type": "text"}},
             "reasoning": None,
-            **echoed,
+            **self._echoed,
             **self._ending,
         }
