@@ -29,7 +29,7 @@ def test_a_classified_spreadsheet(llm, tiny, tmp_path):
         "batch", tiny, tmp_path / "in.csv", tmp_path / "out.csv", "--template", template, "--labels", json.dumps(LABELS)
     )
 
-    table = pandas.read_csv(tmp_path / "out.csv", keep_default_na=False)
+    table = pandas.read_csv(tmp_path / "out.csv", keep_default_na=False, float_precision="round_trip")
     assert list(table) == [
         *("'=id", "the text", "input_probability_cat", "predicted_label", "probability_cat", "probability_dog"),
         *("total_probability", "num_input_tokens", "request_id", ERROR),
