@@ -19,7 +19,8 @@ PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.gl
 
 def blocks(language):
     found = {page.name: re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
-    return [pytest.param("\n".join(code), id=page) for page, code in found.items() if code]
+    slow = dict.fromkeys(("gpu.md", "lora.md", "ray.md", "training.md"), pytest.mark.slow)
+    return [pytest.param("\n".join(code), id=page, marks=slow.get(page, ())) for page, code in found.items() if code]
 
 
 def output_of(command, folder):
@@ -57,6 +58,7 @@ def test_shell_blocks_run(code, tmp_path):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_examples(tmp_path):
     kept = output_of([sys.executable, ROOT / "examples/filter_by_perplexity.py", "kept"], tmp_path)
     lines = (ROOT / "examples/texts.txt").read_text().splitlines()

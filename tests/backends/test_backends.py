@@ -99,6 +99,7 @@ def test_sixteen_bits(tiny, llm, options):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_real_model_on_torch():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     llm = LLM(name, backend="torch", max_logprobs=-1)

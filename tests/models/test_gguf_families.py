@@ -153,6 +153,7 @@ def test_types_without_a_kernel_are_widened_and_counted(tmp_path, caplog):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_real_weights_in_several_types(tmp_path):
     name, types = "HuggingFaceTB/SmolLM2-135M-Instruct", {"token_embd": Type.Q8_0, "attn_v": Type.Q5_1}
     transformers.AutoModelForCausalLM.from_pretrained(name).save_pretrained(tmp_path)

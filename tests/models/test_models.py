@@ -45,9 +45,9 @@ def test_mixed_types_in_one_projection(tmp_path):
     "name",
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow),
         "openai-community/gpt2",
-        "distilbert/distilgpt2",
+        pytest.param("distilbert/distilgpt2", marks=pytest.mark.slow),
         "ibm-granite/granite-4.0-350m",
     ],
 )
