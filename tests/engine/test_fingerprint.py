@@ -106,7 +106,10 @@ def test_a_job_records_it_and_who_took_over(llm, tiny, tmp_path):
 
     elsewhere = source | {"instruction_set": "other"}
     makers = joined_provenance([(source, 3), (source, 1), (elsewhere, 2), (elsewhere, 1), (source, 1)])["also_run_on"]
-    assert [(maker["first_request_id"], maker["instruction_set"]) for maker in makers] == [
-        (4, "other"),
-        (7, source["instruction_set"]),
+    assert [(maker["first_request_id"], maker["instruction_set"]) for maker in makers] == [(4, "other")]
+    # A CPU is listed once, but other bits each time that they take over.
+    makers = joined_provenance([(source, 3), (source | {"fingerprint": "other"}, 2), (source, 1)])["also_run_on"]
+    assert [(maker["first_request_id"], maker["fingerprint"]) for maker in makers] == [
+        (3, "other"),
+        (5, llm.fingerprint),
     ]
