@@ -45,9 +45,8 @@ def plain_attention(shape, qkv, cache_dtype="float64", sinks=None):
 
 
 def plain_convolution(weight, bias, x):
-    channels = [
-        np.convolve(column, taps[::-1])[: len(x)] for column, taps in zip(x.T, np.float64(weight.T), strict=True)
-    ]
+    filters = weight.T.astype(np.float64)
+    channels = [np.convolve(column, taps[::-1])[: len(x)] for column, taps in zip(x.T, filters, strict=True)]
     return np.transpose(channels) + bias
 
 

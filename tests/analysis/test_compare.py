@@ -1,3 +1,4 @@
+import gc
 import http.server
 import json
 import threading
@@ -13,6 +14,7 @@ from tiny_models import PROSE, save_llama
 
 from oddsmith import InvalidRequestError
 from oddsmith.analysis import compare as run
+from oddsmith.analysis import compare_tally
 
 FIGURES = ("mean_kl", "max_kl", "max_logprob_diff", "max_logprob_diff_any_token")
 
@@ -137,15 +139,26 @@ def test_other_vocabularies_are_refused_by_name(tiny, server, tmp_path):
             compare(tmp_path, second)
 
 
-def test_a_long_text_takes_no_more_memory(llm, tiny, other, monkeypatch):
+def test_a_long_text_takes_no_more_memory(tiny, other, monkeypatch):
+    def lines(copies):
+        for _ in range(copies):
+            yield from PROSE.splitlines(keepends=True)
+            gc.collect()  # It empties Python's free lists, which would count as held.
+            held.append(tracemalloc.get_traced_memory()[0])
+
     monkeypatch.setattr(run, "_PIECE_CHARACTERS", 500)
-    peaks = []
-    for copies in (1, 6):
-        tracemalloc.start()
-        result = run.compare((str(tiny), {}), (str(other), {}), PROSE.splitlines(keepends=True) * copies, None, 3, True)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.2 * peaks[0]
-    assert result["perplexity_a"] == pytest.approx(llm.perplexity(PROSE * 6, use_tqdm=False)[0].perplexity, rel=1e-12)
+    monkeypatch.setattr(compare_tally, "_MOST_STRETCHES", 8)
+    held = []
+    tracemalloc.start()
+    tokens = run.compare((str(tiny), {}), (str(other), {}), lines(8), 32, 3)["tokens"]
+    tracemalloc.stop()
+    # A float for each token would take 32 bytes.
+    assert min(held[-2:]) - max(held[:2]) < 4 * tokens
+
+
+def test_a_text_in_pieces_is_scored_as_a_whole(llm, tiny, other, monkeypatch):
+    monkeypatch.setattr(run, "_PIECE_CHARACTERS", 500)
+    result = run.compare((str(tiny), {}), (str(other), {}), PROSE.splitlines(keepends=True) * 3, None, 3, True)
+    assert result["perplexity_a"] == pytest.approx(llm.perplexity(PROSE * 3, use_tqdm=False)[0].perplexity, rel=1e-12)
     assert sum(stretch["tokens"] for stretch in result["along_the_text"]) == result["tokens"]
     assert len(result["along_the_text"]) <= 512

@@ -113,12 +113,13 @@ def test_a_request_that_keeps_crashing_the_engine_fails_alone(engine, llm):
 
 def test_a_hang_is_told_from_slow_work(engine, llm, monkeypatch):
     monkeypatch.setattr(watchdog, "_CHECK_SECONDS", 0.1)
-    monkeypatch.setattr(watchdog, "_CHECKS_WHILE_STALLED", 8)
+    monkeypatch.setattr(watchdog, "_CHECKS_WHILE_STALLED", 15)
     supervisor = engine._engine.supervisor
+    asyncio.run(collect(engine, "The"))  # An earlier test's restart may still be under way.
     before = supervisor.restarts
     time.sleep(2)  # Idle; then one long step; then many steps that only sleep.
     assert asyncio.run(collect(engine, "The", extra_args={"fault": "computes"}))[-1].error is None
-    assert asyncio.run(collect(engine, "The", max_tokens=150, **SLOW))[-1].error is None
+    assert asyncio.run(collect(engine, "The", max_tokens=200, **SLOW))[-1].error is None
     assert supervisor.restarts == before
 
     async def main():

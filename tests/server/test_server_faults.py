@@ -235,9 +235,11 @@ def test_limits(guarded):
     assert guarded.http.post(COMPLETIONS, content=iter([b" " * 3000] * 2), headers=JSON).status_code == 413
     with guarded.stream(max_tokens=500, **SLOW):
         assert "--max-open-result-bytes" in guarded.post(COMPLETIONS, 429, logprobs=20)["error"]["message"]
-        with guarded.stream(max_tokens=500, **SLOW):
-            full = guarded.http.post(COMPLETIONS, json={"prompt": "a"})
-            assert (full.status_code, full.headers["Retry-After"]) == (429, "1")
+    wait_for(guarded.is_idle)  # A request keeps its place until just after its response.
+    with guarded.stream(max_tokens=500, **SLOW) as one, guarded.stream(max_tokens=500, **SLOW) as other:
+        full = guarded.http.post(COMPLETIONS, json={"prompt": "a"})
+        assert (one.status_code, other.status_code, full.status_code) == (200, 200, 429)
+        assert full.headers["Retry-After"] == "1"
     wait_for(guarded.is_idle)
     assert guarded.post(COMPLETIONS)["choices"]
 

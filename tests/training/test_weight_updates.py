@@ -2,6 +2,7 @@
 
 import gc
 import json
+import mmap
 import shutil
 import weakref
 
@@ -240,6 +241,7 @@ def test_old_weights_are_freed_without_a_collection(tiny, checkpoint):
         gc.enable()
 
 
+@pytest.mark.skipif(not hasattr(mmap, "MADV_FREE"), reason="Spare memory is kept only if the system may take it back.")
 def test_memory_is_used_again_only_once_nothing_reads_it(tiny, student, checkpoint):
     def mapping():
         return llm._engine._model.weights.replaced["norm.weight"].data.base.base.obj
