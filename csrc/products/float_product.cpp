@@ -54,6 +54,7 @@ __attribute__((noinline)) void tile(const Matrix& matrix, const Product& product
       ODDSMITH_UNROLL
       for (int r = 0; r < Rows; r++) sums[p][r].low += low[p][r], sums[p][r].high += high[p][r];
     }
+    forget_loads();  // With these sums in registers too, a tile of seven rows would spill its weights.
   }
   for (int p = 0; p < Panels; p++) finish(matrix, product, row, Rows, panel + p, sums[p]);
 }

@@ -182,9 +182,10 @@ def choose_backend(
     )
 
 
-def create_backend(config: BackendConfig) -> Backend:
+def create_backend(config: BackendConfig, beside: Backend | None = None) -> Backend:
+    """It shares the threads of a backend that it takes turns with. Two sets would spin on the same cores."""
     if config.name == "native":
-        kernels = Kernels(config.num_threads, config.isa)
+        kernels = beside.kernels if isinstance(beside, NativeBackend) else Kernels(config.num_threads, config.isa)
         return NativeBackend(kernels, config.quantization, config.cache_dtype, config.activation_dtype)
     import torch
 

@@ -19,10 +19,10 @@ from oddsmith.engine.sequence import Rank, Sequence
 
 # Past about this many rows, arithmetic sets the pace of a step, and a guess costs as much as a token.
 _CHEAP_ROWS = 8
-# What one more row adds to the target's step, as a share of it.
-_ROW_COST = 0.04
+# What one more row adds to the target's step, as a share of it. The first few hide behind the reading of the weights.
+_HIDDEN_ROWS, _HIDDEN_ROW_COST, _ROW_COST = 4, 0.06, 0.15
 # Time is worth about this many tokens a step, once guesses are being accepted.
-_TOKENS_PER_STEP = 1.5
+_TOKENS_PER_STEP = 1.6
 # Reading so many tokens of a prompt costs the draft model what it saves on one token of output.
 _PROMPT_TOKENS_PER_GAIN = 32
 # A record starts from so many guesses, accepted at this rate, and fades back to that by a share at each step.
@@ -77,7 +77,7 @@ class DraftModelProposer:
         self._runner, self._root_of, self._max_model_len = runner, root_of, config.max_model_len
         self._scheduler = Scheduler(Cache[Continuation](config.num_blocks, config.footprint), _CHEAP_ROWS)
         self._records = weakref.WeakKeyDictionary[Continuation, _Record]()
-        self._least_chance = _TOKENS_PER_STEP * (config.weight_bytes / target.weight_bytes + _ROW_COST)
+        self._step_cost = config.weight_bytes / target.weight_bytes
 
     def propose(self, drafts: list[Draft], rows: int) -> None:
         share = (_CHEAP_ROWS - rows) // len(drafts)
@@ -87,10 +87,15 @@ class DraftModelProposer:
                 continue
             record = self._records.setdefault(draft.sample, _Record())
             record.settle(draft.sample.token_ids)
-            if record.chance_of_one_more() > self._least_chance:
+            if self._is_worth_one_more(record):
                 guessing[self._start(draft.sample)] = _Guessing(draft, record, min(draft.most, share))
         while guessing:
             self._step(guessing)
+
+    def _is_worth_one_more(self, record: _Record) -> bool:
+        rows = len(record.pending) + 1
+        row_cost = _HIDDEN_ROW_COST if rows < _HIDDEN_ROWS else _ROW_COST
+        return record.chance_of_one_more() > _TOKENS_PER_STEP * (self._step_cost + row_cost)
 
     def _can_improve(self, draft: Draft) -> bool:
         sample, request = draft.sample, draft.sample.request
@@ -137,4 +142,4 @@ class DraftModelProposer:
         record.pending += ((token, probability),)
         guessing.draft.tokens = [guess for guess, _ in record.pending]
         is_full = twin.finish_reason or len(record.pending) == guessing.most
-        return not is_full and record.chance_of_one_more() > self._least_chance
+        return not is_full and self._is_worth_one_more(record)

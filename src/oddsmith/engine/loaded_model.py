@@ -22,10 +22,14 @@ class _Loaded(NamedTuple):
 class LoadedModel:
     def __init__(self, config: EngineConfig, weights: Weights) -> None:
         self._config = config
-        self._loaded = self._load(weights)
-        self._runner: Runner | None = None
         self.draft = LoadedModel(config.draft, Weights()) if config.draft else None
         """The smaller model that guesses for it, which no update touches."""
+        self._loaded = self._load(weights)
+        self._runner: Runner | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return self._loaded.backend
 
     @property
     def parameters(self) -> Parameters:
@@ -56,6 +60,6 @@ class LoadedModel:
         self._loaded = self._load(weights)
 
     def _load(self, weights: Weights) -> _Loaded:
-        backend = create_backend(self._config.backend)
+        backend = create_backend(self._config.backend, beside=self.draft.backend if self.draft else None)
         sites = AdapterSites(backend.adapters) if self._config.args.enable_lora else None
         return _Loaded(backend, sites, *self._config.model.load(backend, self._config.args, weights, sites), weights)

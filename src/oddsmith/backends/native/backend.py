@@ -38,7 +38,7 @@ class NativeBackend:
         cache_dtype: str = "float32",
         activation_dtype: str = "float32",
     ) -> None:
-        self._kernels, self._module, self._pool = kernels, kernels.module, kernels.pool
+        self.kernels, self._module, self._pool = kernels, kernels.module, kernels.pool
         self._cache_dtype = cache_dtype
         self._packer = Packer(kernels, rounds_weights=quantization == "int8", rounds_inputs=activation_dtype == "int8")
         self._shapes: dict[AttentionShape, object] = {}
@@ -101,4 +101,4 @@ class NativeBackend:
         return rows
 
     def executor(self, network: Network, paging: Paging, pages: int) -> NativeExecutor:
-        return NativeExecutor(self._kernels, network, list(self._shapes.values()), paging, pages, self._cache_dtype)
+        return NativeExecutor(self.kernels, network, list(self._shapes.values()), paging, pages, self._cache_dtype)
