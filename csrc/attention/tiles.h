@@ -68,6 +68,19 @@ void with_tile(Index rows, Index vectors, Body body) {
       rows, [&](auto r) { with_constant<kTileVectors>(vectors, [&](auto v) { body(r, v); }); });
 }
 
+// sums[r][v] += factors[r * stride] * vectors[v]. Row by row, or the factors would crowd the sums out of
+// registers.
+template <int Rows, int Vectors>
+ODDSMITH_INLINE void add_outer_product(const float* factors, Index stride, const Floats (&vectors)[Vectors],
+                                       Floats (&sums)[Rows][Vectors]) {
+  ODDSMITH_UNROLL
+  for (int r = 0; r < Rows; r++) {
+    const Floats factor = broadcast(factors[r * stride]);
+    ODDSMITH_UNROLL
+    for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add(factor, vectors[v], sums[r][v]);
+  }
+}
+
 // scores[r][position...] = queries[r] . keys[position...]
 template <int Rows, int Vectors, class Item>
 void score_tile(const float* queries, Index dim, const Pages<Item>& pages, Index position, float* scores) {
@@ -77,15 +90,14 @@ void score_tile(const float* queries, Index dim, const Pages<Item>& pages, Index
     keys[v] = pages.keys(position + v * kLanes) + (position + v * kLanes) % kBlockSize;
   Floats sums[Rows][Vectors] = {};
   for (Index d = 0; d < dim; d++) {
+    Floats key[Vectors];
     ODDSMITH_UNROLL
     for (int v = 0; v < Vectors; v++) {
-      Floats key = read(keys[v] + d * kBlockSize);
+      key[v] = read(keys[v] + d * kBlockSize);
       // The values are wanted next, and pages are too scattered for the hardware to guess.
       if (v * kLanes % kBlockSize == 0) __builtin_prefetch(keys[v] + d * kBlockSize + pages.page, 0, 2);
-      ODDSMITH_UNROLL
-      for (int r = 0; r < Rows; r++)
-        sums[r][v] = multiply_add(broadcast(queries[r * dim + d]), key, sums[r][v]);
     }
+    add_outer_product(queries + d, dim, key, sums);
   }
   ODDSMITH_UNROLL
   for (int r = 0; r < Rows; r++) {
@@ -114,14 +126,13 @@ void mix_tile(const float* weights, const Pages<Item>& pages, const Pages<Item>&
     const Index to_next_keys =
         next.keys(std::min(next.first + position - pages.first, next.end - 1)) - pages.values(position);
     for (; position < block_end; position++, weights++, values += padded_dim) {
+      Floats value[Vectors];
       ODDSMITH_UNROLL
       for (int v = 0; v < Vectors; v++) {
-        Floats value = read(values + v * kLanes);
+        value[v] = read(values + v * kLanes);
         if (v * kLanes % 16 == 0) __builtin_prefetch(values + v * kLanes + to_next_keys, 0, 2);
-        ODDSMITH_UNROLL
-        for (int r = 0; r < Rows; r++)
-          sums[r][v] = multiply_add(broadcast(weights[r * kStride]), value, sums[r][v]);
       }
+      add_outer_product(weights, kStride, value, sums);
     }
   }
   ODDSMITH_UNROLL
