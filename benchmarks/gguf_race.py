@@ -1,4 +1,4 @@
-"""GGUF files of a Llama-architecture model, on Oddsmith, llama.cpp and ik_llama.cpp."""
+"""GGUF files on Oddsmith, llama.cpp and ik_llama.cpp. `accuracy` is for the Llama architecture."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from statistics import median
 import numpy as np
 from engines import GGUF_ENGINES
 from llama_bench import LlamaBench, takes
-from race import errors, in_float64, logprobs_from, reference, started
+from race import errors, in_float64, logprobs_from, prose_ids, reference, started
 from workloads import workload_named
 
 # ik_llama.cpp can repack weights as they load, which helps on some workloads and hurts on others.
@@ -21,7 +21,7 @@ RACED = ("single", "prefill", "batch", "parallel", "chat")
 def ratio(ours, *others):
     """Over the best of the others, round by round."""
     others = [rates for rates in others if rates]
-    return f"{median(np.divide(ours, max(others, key=median))):.2f}" if others else ""
+    return f"{median(np.divide(ours, max(others, key=median))):.2f}" if ours and others else ""
 
 
 def print_rates(rates, names):
@@ -38,6 +38,7 @@ def speed(config, args):
     threads = config.backend.num_threads
     for file in args.gguf:
         models = dict.fromkeys(GGUF_ENGINES, file) | {ORIGINAL: config.model.checkpoint.files.folder}
+        models = {name: model for name, model in models.items() if name in args.engines}
         rates = defaultdict(lambda: defaultdict(list))
         with started(models, args.python, threads) as runners:
             for name, flags in FORKS.items():
@@ -74,10 +75,11 @@ def with_weights_of(file, model):
 
 def accuracy(config, args):
     model = in_float64(config.model.checkpoint.files.folder)
-    references = {file: reference(with_weights_of(file, model), args.tokenizer) for file in args.gguf}
+    ids = prose_ids(args.tokenizer)
+    references = {file: reference(with_weights_of(file, model), ids) for file in args.gguf}
     del model  # The engines need its memory.
     print("| File | Engine | Largest error, any token | In the text | Mean KL | Perplexity |\n" + "|---" * 6 + "|")
-    for file, (ids, exact) in references.items():
+    for file, exact in references.items():
         models = dict.fromkeys((FLOAT32, INT8, LLAMA_CPP), file)
         with started(models, args.python, config.backend.num_threads) as runners:
             for name, runner in runners.items():

@@ -20,10 +20,19 @@ from engines import ALL_ENGINES, ENGINES
 from workloads import PROSE, tokens, workload_named
 
 from oddsmith.analysis.compare_tally import kl_divergence
+from oddsmith.backends.native.kernels import chosen_isa
 
 EIGHT_BIT = ["Oddsmith int8", "CTranslate2 int8", "llama.cpp Q8_0"]
 EXACT = [name for name in ENGINES if name not in EIGHT_BIT]
 COMPARISONS = [("batch_logprobs", "batch"), ("batch_json", "batch"), ("beam_wide", "beam")]
+
+# What keeps the peers' libraries to AVX2 on a CPU that has more. llama.cpp has to be compiled for it.
+ONLY_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "CT2_FORCE_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 class Runner:
@@ -31,6 +40,8 @@ class Runner:
 
     def __init__(self, name, python, model, threads, log):
         environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+        if chosen_isa() == "avx2":
+            environment |= ONLY_AVX2
         if name.startswith("vLLM"):  # As its manual advises.
             libraries = [
                 ctypes.util.find_library("tcmalloc_minimal"),
@@ -102,12 +113,15 @@ def in_float64(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float64")
 
 
-def reference(model, tokenizer):
-    """Some ids, and the logprobs that Transformers' `model` gives after each but the last."""
+def prose_ids(tokenizer):
+    return tokenizer.encode(PROSE)[:500]
+
+
+def reference(model, ids):
+    """The logprobs that Transformers' `model` gives after each id but the last."""
     import torch
 
-    ids = tokenizer.encode(PROSE)[:500]
-    return ids, model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
+    return model.requires_grad_(False)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
 
 
 def logprobs_from(runner, ids):
@@ -161,11 +175,18 @@ def print_table(names, rates, ratio_name, ratios):
     print()
 
 
+def print_accuracy(peaks, found, ids, exact):
+    print("| Engine | Peak MB | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
+    for name, logprobs in found.items():
+        print(f"| {name} | {peaks[name]:.0f} | {errors(logprobs, ids, exact)} |")
+    print()
+
+
 def main(config, args):
     weight_bytes = sum(file.stat().st_size for file in config.model.checkpoint.files.weight_files())
     rates, shares, limits = defaultdict(lambda: defaultdict(list)), defaultdict(list), []
     folder, threads = config.model.checkpoint.files.folder, config.backend.num_threads
-    models = dict.fromkeys(args.engines, folder)
+    models = {name: folder for name in args.engines if name in ENGINES}
     with ceiling.probe(config.backend) as measure, started(models, args.python, threads) as runners:
         # The ceiling is measured on both sides of Oddsmith's turn, because a shared machine's speed drifts.
         for name in args.workloads * args.rounds:
@@ -178,6 +199,7 @@ def main(config, args):
                 before = measure() if engine == "Oddsmith" else None
                 seconds = runner.seconds_for(prompts, params)
                 rates[name][engine].append(workload.units / seconds)
+                print(f"  {engine}: {rates[name][engine][-1]:.1f}", file=sys.stderr)
                 if before:
                     limits.append(np.maximum(before, measure()))
                     shares[name].append(
@@ -185,8 +207,8 @@ def main(config, args):
                         / seconds
                     )
         peaks = {name: runner.peak_megabytes() for name, runner in runners.items()}
-        ids, exact = reference(in_float64(folder), args.tokenizer)
-        accuracy = {name: errors(logprobs_from(runner, ids), ids, exact) for name, runner in runners.items()}
+        ids = prose_ids(args.tokenizer)
+        found = {name: logprobs_from(runner, ids) for name, runner in runners.items() if args.accuracy}
 
     if limits:
         print("Ceiling: {:.0f} GFLOP/s and {:.0f} GB/s\n".format(*np.median(limits, axis=0)))
@@ -194,12 +216,11 @@ def main(config, args):
     if EIGHT_BIT[0] in runners:
         gains = {name: np.divide(rates[name][EIGHT_BIT[0]], rates[name][EXACT[0]]) for name in shares}
         print_table([name for name in EIGHT_BIT if name in runners], rates, "x exact", gains)
-    print("| Engine | Peak MB | Largest logprob error | Mean KL | Perplexity |\n|---|---|---|---|---|")
-    for name in args.engines:
-        print(
-            f"| {name} | {peaks[name]:.0f} | {accuracy[name]} |" if name in runners else f"| {name} | not run | | | |"
-        )
-    print()
+    if args.accuracy:  # The reference has waited for the engines' memory.
+        print_accuracy(peaks, found, ids, reference(in_float64(folder), ids))
+    for name in models:
+        if name not in runners:
+            print(f"- {name} was not found, and has not run.")
     for name, other in COMPARISONS:
         if name in shares and other in shares:
             ratio = median(np.divide(rates[name]["Oddsmith"], rates[other]["Oddsmith"]))

@@ -13,7 +13,7 @@ import speculation
 import surprisal
 import training
 import verifying
-from engines import ENGINES
+from engines import ALL_ENGINES
 from workloads import WORKLOAD_NAMES
 
 from oddsmith import EngineArgs
@@ -51,7 +51,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOAD_NAMES, default=WORKLOAD_NAMES)
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--engines", nargs="+", choices=ALL_ENGINES, default=list(ALL_ENGINES))
+    parser.add_argument("--no-accuracy", dest="accuracy", action="store_false", help="Leaves it out of the race.")
     parser.add_argument("--python", nargs="+", default=[], help="Interpreters in which to look for the peers.")
     parser.add_argument("--gguf", nargs="+", default=[], help="GGUF files made from the model.")
     parser.add_argument("--llama-bench", help="The llama-bench of ik_llama.cpp, or of another fork, to race on GGUF.")
