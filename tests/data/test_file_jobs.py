@@ -15,8 +15,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from serving import HELLO, strict_json, wait_for
 
-from oddsmith import InvalidRequestError
+from oddsmith import EngineArgs, InvalidRequestError, PoolingParams
 from oddsmith.data import blocks, read_provenance, table_job
+from oddsmith.data.openai_job import OpenAIJob
 
 
 def test_rows_equal_generate_and_bad_ones_say_where(llm, tiny, tmp_path):
@@ -170,7 +171,7 @@ def test_run_batch_answers_as_the_server_does(server, llm, tiny, tmp_path):
         line(prompt=["A", "B"], logprobs=2),
         line("/v1/chat/completions", messages=HELLO, max_tokens=5, logprobs=True),
     ]
-    bad = [line(prompt="A", stream=True), line(prompt=[[]]), line(prompt="A", n="2"), line("/v1/embeddings"), "{"]
+    bad = [line(prompt="A", stream=True), line(prompt=[[]]), line(prompt="A", n="2"), line("/v1/rerank"), "{"]
     source = write_jsonl(tmp_path / "in.jsonl", [*lines, *bad, line(prompt="A", model="other")])
     cli("run-batch", "-i", source, "-o", tmp_path / "out.jsonl", "--model", tiny, "--served-model-name", "m")
     results = [strict_json(text) for text in (tmp_path / "out.jsonl").read_bytes().splitlines()]
@@ -189,3 +190,21 @@ def test_run_batch_answers_as_the_server_does(server, llm, tiny, tmp_path):
         "model",
     ]
     assert results[6]["error"]["error"]["message"].startswith("Line 7:")
+
+
+def test_run_batch_embeds(llm, tiny, tmp_path):
+    bodies = [{"input": ["A", "The cat"], "dimensions": 8}, {"input": [[]]}]
+    lines = [{"custom_id": "a", "url": "/v1/embeddings", "body": body} for body in bodies]
+    source, target = write_jsonl(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl"
+    OpenAIJob(source, target, EngineArgs(tiny), [], print).run(False)
+    good, bad = map(strict_json, target.read_bytes().splitlines())
+    expected = llm.embed(["A", "The cat"], pooling_params=PoolingParams(dimensions=8), use_tqdm=False)
+    assert [one["embedding"] for one in good["response"]["body"]["data"]] == [e.outputs.embedding for e in expected]
+    assert bad["error"]["error"]["param"] == "input"
+
+
+def test_empty_chat_cells_of_a_csv_are_left_out(tiny, tmp_path):
+    (tmp_path / "in.csv").write_text("text,tools,tool_choice,parallel_tool_calls,reasoning_effort\nHello,,,,\n")
+    (tmp_path / "plain.csv").write_text("text\nHello\n")
+    (row,), (plain,) = (run_job(tiny, tmp_path / name, chat=True) for name in ("in.csv", "plain.csv"))
+    assert (row[ERROR], row["generated_tokens"]) == ("", plain["generated_tokens"])

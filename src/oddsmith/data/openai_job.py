@@ -28,11 +28,17 @@ from oddsmith.outputs import RequestOutput
 from oddsmith.protocol import errors
 from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.decisions import Decisions, DecisionsRequest
+from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest, about_input
 from oddsmith.protocol.replies import WholeReply, envelope
 from oddsmith.protocol.routes import GENERATING_ROUTES, reply_to
 from oddsmith.protocol.translate import AnyGeneration, Translator, in_the_words_of
 
-_ROUTES: dict[str, type[AnyGeneration | DecisionsRequest]] = {**GENERATING_ROUTES, "/v1/decisions": DecisionsRequest}
+_Body = AnyGeneration | DecisionsRequest | EmbeddingRequest
+_ROUTES: dict[str, type[_Body]] = {
+    **GENERATING_ROUTES,
+    "/v1/decisions": DecisionsRequest,
+    "/v1/embeddings": EmbeddingRequest,
+}
 
 
 class _AdmittedLine(NamedTuple):
@@ -71,28 +77,29 @@ class _Answerer:
             body = self._body(record)
             about = envelope(self._engine.fingerprint.text, id, body.model or self._names[0])
             about["created"] = self._started
-            with in_the_words_of(body):
+            with about_input() if isinstance(body, EmbeddingRequest) else in_the_words_of(body):
                 reply, requests = self._requests(body, about, number)
         except (OddsmithError, pydantic.ValidationError) as error:
             return _AdmittedLine(record, id, error, [])
         about["system_fingerprint"] = with_adapter(about["system_fingerprint"], requests[0].adapter)
         return _AdmittedLine(record, id, reply, requests)
 
-    def _requests(
-        self, body: AnyGeneration | DecisionsRequest, about: JsonObject, number: int
-    ) -> tuple[WholeReply, list[Request]]:
+    def _requests(self, body: _Body, about: JsonObject, number: int) -> tuple[WholeReply, list[Request]]:
         engine, adapter = self._engine, self._body_checker.lora_request(body)
         if isinstance(body, DecisionsRequest):
             self._translator.check_variables(body.chat_template_kwargs)
             decisions = Decisions(body, about, self._scorer, engine.tokenizer, engine.config.context_length)
             return decisions, engine.admit_final(under_adapter(decisions.asks, adapter))
+        if isinstance(body, EmbeddingRequest):
+            asks = under_adapter(body.asks(engine.config), adapter)
+            return EmbeddingReply(body, about), engine.admit_final(asks, body.tokenization)
         translated = self._translator.translate(body)
         if translated.params.seed is None:
             translated.params.seed = row_seed(self._seed, number)
         requests = engine.admit_final(under_adapter(translated.asks, adapter), translated.tokenization)
         return reply_to(body, translated, about, engine.tokenizer, tokens_as_ids=False), requests
 
-    def _body(self, record: Record) -> AnyGeneration | DecisionsRequest:
+    def _body(self, record: Record) -> _Body:
         if record.fault:
             raise record.fault
         check.text("custom_id", record.cells.get("custom_id"))
@@ -100,7 +107,7 @@ class _Answerer:
         kind = _ROUTES[check.one_of("url", record.cells.get("url"), _ROUTES)]
         body = kind.model_validate(check.mapping("body", record.cells.get("body")))
         self._body_checker.check(body)
-        if not isinstance(body, DecisionsRequest) and body.stream:
+        if isinstance(body, AnyGeneration) and body.stream:
             raise InvalidRequestError("A request in a batch cannot stream. Leave out stream.", "stream")
         return body
 
