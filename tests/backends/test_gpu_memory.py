@@ -31,6 +31,7 @@ def test_the_budget_goes_to_weights_and_pages_whatever_the_host_has(tiny, monkey
 
 def test_one_sequence_at_a_time_leaves_the_gpu_to_others_unless_told_otherwise(tiny, monkeypatch):
     assert configured(monkeypatch, tiny, longest=160).num_blocks == 20
+    assert configured(monkeypatch, tiny, longest=160, speculative_config={"model": tiny}).draft.num_blocks == 20
     for options in ({"gpu_memory_utilization": 0.4}, {"kv_cache_memory_bytes": 1 << 20}):
         sized = configured(monkeypatch, tiny, longest=160, **options)
         assert sized.num_blocks == configured(monkeypatch, tiny, **options).num_blocks
@@ -55,7 +56,7 @@ def test_an_update_holds_no_cache_beside_two_models_nor_two_models_beside_a_cach
     table = weakref.ref(network._embedding.base.weight if "enable_lora" in options else network._model.lm_head.weight)
     del network
     alive = []
-    monkeypatch.setattr(loaded_model, "create_backend", lambda config: alive.append(cache()) or create(config))
+    monkeypatch.setattr(loaded_model, "create_backend", lambda config, beside: alive.append(cache()) or create(config))
     monkeypatch.setattr(loaded_model, "Runner", lambda *parts: alive.append(table()) or runner(*parts))
     gc.disable()
     try:

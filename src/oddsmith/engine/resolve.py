@@ -131,6 +131,17 @@ def resolve(args: EngineArgs, facts: ModelFacts, hardware: Hardware, draft: Engi
     )
 
 
+def sized_for(config: EngineConfig, longest: int) -> EngineConfig:
+    """A GPU's cache is taken at once, so a small one leaves room for another engine. Options that size it are kept."""
+    if config.args.kv_cache_memory_bytes or config.args.gpu_memory_utilization:
+        return config
+    # As much again is for what one request leaves in the prefix cache for the next.
+    pages = min(config.num_blocks, 2 * config.footprint.pages_for(min(longest, config.context_length)))
+    length = min(config.max_model_len, config.footprint.longest_in(pages))
+    draft = _fitted_draft(config.draft, config.vocab_size, pages) if config.draft else None
+    return replace(config, num_blocks=pages, max_model_len=length, draft=draft)
+
+
 def _fitted_draft(draft: EngineConfig, vocab_size: int, num_blocks: int) -> EngineConfig:
     if draft.vocab_size != vocab_size:
         raise InvalidRequestError(

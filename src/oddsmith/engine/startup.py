@@ -8,7 +8,7 @@ from oddsmith.base.options import freeze
 from oddsmith.checkpoints.checkpoint import open_checkpoint
 from oddsmith.config import EngineArgs, draft_args
 from oddsmith.decoding.compiler import ControlCompiler
-from oddsmith.engine.resolve import EngineConfig, ModelFacts, resolve
+from oddsmith.engine.resolve import EngineConfig, ModelFacts, resolve, sized_for
 from oddsmith.models.source import choose_source
 from oddsmith.text.tokenizer import Tokenizer
 
@@ -20,7 +20,7 @@ def configure(args: EngineArgs, longest: int | None = None) -> tuple[EngineConfi
     config, tokenizer = _configure(args)
     for note in config.notes:
         _log.warning("%s", note)
-    return _sized_for(config, longest) if longest else config, tokenizer
+    return sized_for(config, longest) if longest else config, tokenizer
 
 
 def _configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
@@ -38,16 +38,6 @@ def _configure(args: EngineArgs) -> tuple[EngineConfig, Tokenizer]:
     facts = dataclasses.replace(at_best, stored_bytes=source.loaded_bytes(), eos_ids=eos_ids)
     draft = draft_args(args)
     return resolve(args, facts, hardware, _configure(draft)[0] if draft else None), tokenizer
-
-
-def _sized_for(config: EngineConfig, longest: int) -> EngineConfig:
-    """A GPU's cache is taken at once, so a small one leaves room for another engine. Options that size it are kept."""
-    if config.args.kv_cache_memory_bytes or config.args.gpu_memory_utilization:
-        return config
-    # As much again is for what one request leaves in the prefix cache for the next.
-    pages = min(config.num_blocks, 2 * config.footprint.pages_for(min(longest, config.context_length)))
-    length = min(config.max_model_len, config.footprint.longest_in(pages))
-    return dataclasses.replace(config, num_blocks=pages, max_model_len=length)
 
 
 def control_compiler(config: EngineConfig, tokenizer: Tokenizer) -> ControlCompiler:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from oddsmith.base.checks import require
 from oddsmith.base.json_data import JsonObject, without_nulls
@@ -17,12 +17,12 @@ from oddsmith.outputs import RequestOutput
 from oddsmith.pooling_params import PoolingParams
 from oddsmith.protocol.logprobs import encoded_array
 from oddsmith.protocol.replies import WholeReply, usage
-from oddsmith.protocol.requests import Many, ModelRequest
-from oddsmith.protocol.responses import EncodedArray, Usage
+from oddsmith.protocol.requests import ModelRequest, Prompts, listed_prompts
+from oddsmith.protocol.responses import Closed, EncodedArray, Usage
 
 
 class EmbeddingRequest(ModelRequest):
-    input: str | Many[int] | Many[str] | Many[Many[int]]
+    input: Prompts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     pooling_type: str | None = Field(None, description="last or mean.")
@@ -38,11 +38,7 @@ class EmbeddingRequest(ModelRequest):
     @property
     def prompts(self) -> list[JsonObject]:
         require(self.input, "input", "input is empty. Give it at least one token.")
-        is_one = isinstance(self.input, str) or isinstance(self.input[0], int)
-        return [
-            {"prompt" if isinstance(one, str) else "prompt_token_ids": one, "cache_salt": self.cache_salt}
-            for one in ([self.input] if is_one else self.input)
-        ]
+        return listed_prompts(self.input, self.cache_salt)
 
     @property
     def tokenization(self) -> JsonObject:
@@ -69,16 +65,14 @@ def about_input() -> Iterator[None]:
         raise
 
 
-class Embedding(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Embedding(Closed):
     index: int
     object: Literal["embedding"]
     embedding: list[float] | str
     hidden_states: EncodedArray | None = None
 
 
-class EmbeddingList(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class EmbeddingList(Closed):
     id: str
     object: Literal["list"]
     created: int

@@ -15,7 +15,16 @@ from oddsmith.sampling_params import SamplingParams
 _Item = TypeVar("_Item")
 # One error is enough, and a long list could give a million.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
+Prompts = str | Many[int] | Many[str] | Many[Many[int]]
 Effort = Annotated[str, Field(examples=["none", "low", "medium", "high"])]
+
+
+def listed_prompts(given: Prompts, cache_salt: str | None) -> list[JsonObject]:
+    is_one = not given or isinstance(given, str) or isinstance(given[0], int)
+    return [
+        {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "cache_salt": cache_salt}
+        for prompt in ([given] if is_one else given)
+    ]
 
 
 class Body(BaseModel):
@@ -115,7 +124,7 @@ class GenerationRequest(ModelRequest, _SamplingFields):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    prompt: Prompts
     logprobs: int | None = None
 
 

@@ -14,7 +14,15 @@ from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt, ReplyOptions, chat_prompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.protocol.decisions import DecisionsRequest
-from oddsmith.protocol.requests import Body, ChatRequest, CompletionRequest, Conversation, GenerationRequest, Tool
+from oddsmith.protocol.requests import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    GenerationRequest,
+    Tool,
+    listed_prompts,
+)
 from oddsmith.protocol.responses_api.request import ResponsesRequest
 from oddsmith.sampling_params import RequestOutputKind, SamplingParams
 from oddsmith.text.tokenizer import Tokenizer
@@ -181,12 +189,7 @@ class Translator:
         count = 0 if "logprob_token_ids" in fields else request.logprobs
         _set_logprobs(fields, count, count if request.echo else None)
         self._settle_max_tokens(request, fields, _COMPLETION_TOKENS)
-        given = request.prompt
-        is_one = not given or isinstance(given, str) or isinstance(given[0], int)
-        return [
-            {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, "cache_salt": request.cache_salt}
-            for prompt in ([given] if is_one else given)
-        ]
+        return listed_prompts(request.prompt, request.cache_salt)
 
     def _chat(self, request: ChatRequest, fields: JsonObject) -> Sequence[object]:
         _set_logprobs(fields, _chat_logprobs(request), request.top_logprobs if request.echo else None)

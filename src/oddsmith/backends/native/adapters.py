@@ -6,12 +6,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from oddsmith.backends.interface import Linear
-from oddsmith.backends.native.kernels import Kernels
+from oddsmith.backends.native.kernels import CACHE_LINE, Kernels
 from oddsmith.backends.weights import LowRank
 from oddsmith.base.arithmetic import ceil_div
 from oddsmith.base.arrays import Floats
-
-_CACHE_LINE = 64
 
 
 class NativeAdapter(NamedTuple):
@@ -52,8 +50,8 @@ class NativeAdapters:
         (outputs, inputs), width = factor.shape, self._module.FACTOR_PANEL
         panels = ceil_div(outputs, width)
         padded = np.pad(factor, [(0, panels * width - outputs), (0, 0)]).reshape(panels, width, inputs)
-        memory = np.empty(padded.nbytes + _CACHE_LINE, np.uint8)
-        aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: padded.nbytes]
+        memory = np.empty(padded.nbytes + CACHE_LINE, np.uint8)
+        aligned = memory[-memory.ctypes.data % CACHE_LINE :][: padded.nbytes]
         packed = aligned.view(np.float32).reshape(panels, inputs, width)
         packed[...] = padded.swapaxes(1, 2)
         return packed

@@ -12,6 +12,7 @@ from oddsmith.base import checks as check
 from oddsmith.base.arithmetic import round_up
 from oddsmith.base.machine import reserve, usable_cores
 
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 

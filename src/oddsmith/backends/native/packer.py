@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oddsmith.backends.native.kernels import Kernels, Region
+from oddsmith.backends.native.kernels import CACHE_LINE, Kernels, Region
 from oddsmith.backends.weights import (
     BlockWeight,
     Bytes,
@@ -22,7 +22,6 @@ from oddsmith.base.arithmetic import round_up
 
 # Matrices lie end to end in regions of at least this size, so that small ones share huge pages.
 _REGION_BYTES = 1 << 30
-_CACHE_LINE = 64
 _CHUNK = 256
 
 
@@ -92,6 +91,6 @@ class Packer:
     def _allocate(self, size: int) -> Bytes:
         if self._region is None or self._used + size > len(self._region.memory):
             self._region, self._used = Region(self._kernels, max(size, _REGION_BYTES)), 0
-        start, self._used = self._used, self._used + round_up(size, _CACHE_LINE)
+        start, self._used = self._used, self._used + round_up(size, CACHE_LINE)
         self._region.touch_up_to(self._used)
         return self._region.memory[start : start + size]

@@ -68,9 +68,8 @@ class SelfAttention:
         if self.order == "by_head":
             return stored.rows(by_head[0::3], by_head[1::3], by_head[2::3]), None
         if self.order == "gated":
-            return stored.rows(by_head[0 : 2 * heads : 2], by_head[2 * heads :]), stored.rows(
-                by_head[1 : 2 * heads : 2]
-            )
+            queries, gates = by_head[0 : 2 * heads : 2], by_head[1 : 2 * heads : 2]
+            return stored.rows(queries, by_head[2 * heads :]), stored.rows(gates)
         if self.order == "no_values":
             return stored.rows(by_head, by_head[heads:]), None
         return stored, None
