@@ -15,7 +15,7 @@ def draw(rates, title, path):
         bars = {at: by[engine] / by[engines[0]] for at, by in enumerate(rates.values()) if engine in by}
         places = [at + (number - (len(engines) - 1) / 2) * width for at in bars]
         axes.bar(places, list(bars.values()), width, label=engine, color=colour)
-    axes.set_xticks(range(len(rates)), list(rates))
+    axes.set_xticks(range(len(rates)), [name.replace("_", "_\n") for name in rates])
     axes.set(ylabel="Rate, as a share of Oddsmith's", title=title)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False)
