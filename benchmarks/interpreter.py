@@ -17,5 +17,5 @@ def interpreted(captures_graphs=False):
     """A context in which every engine that loads weights gets that backend."""
     return mock.patch(
         "oddsmith.engine.loaded_model.create_backend",
-        lambda config: InterpretedBackend("cpu", config.dtype, config.cache_dtype, captures_graphs),
+        lambda config, beside: InterpretedBackend("cpu", config.dtype, config.cache_dtype, captures_graphs),
     )
