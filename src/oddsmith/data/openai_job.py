@@ -28,7 +28,7 @@ from oddsmith.outputs import RequestOutput
 from oddsmith.protocol import errors
 from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.decisions import Decisions, DecisionsRequest
-from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest, about_input
+from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest
 from oddsmith.protocol.replies import WholeReply, envelope
 from oddsmith.protocol.routes import GENERATING_ROUTES, reply_to
 from oddsmith.protocol.translate import AnyGeneration, Translator, in_the_words_of
@@ -77,7 +77,7 @@ class _Answerer:
             body = self._body(record)
             about = envelope(self._engine.fingerprint.text, id, body.model or self._names[0])
             about["created"] = self._started
-            with about_input() if isinstance(body, EmbeddingRequest) else in_the_words_of(body):
+            with in_the_words_of(body):
                 reply, requests = self._requests(body, about, number)
         except (OddsmithError, pydantic.ValidationError) as error:
             return _AdmittedLine(record, id, error, [])

@@ -141,7 +141,7 @@ class TaskMaker:
         reply: ReplyOptions = {
             "tool_choice": choice if str(choice) in TOOL_MODES else nested_cell(row, "tool_choice"),
             "parallel_tool_calls": nested_cell(row, "parallel_tool_calls"),
-            "reasoning_effort": row.get("reasoning_effort") or None,  # A CSV has no null.
+            "reasoning_effort": row.get("reasoning_effort"),
         }
         return self._render(messages, reply, **options)
 

@@ -1,7 +1,6 @@
 """OpenAI's embeddings: the request, the response, and the way from one to the other."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -10,7 +9,6 @@ from pydantic import Field
 from oddsmith.base.checks import require
 from oddsmith.base.json_data import JsonObject, without_nulls
 from oddsmith.engine.resolve import EngineConfig
-from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.embedding import as_embedding, embedding_asks
 from oddsmith.frontend.frontend import Ask
 from oddsmith.outputs import RequestOutput
@@ -53,16 +51,6 @@ class EmbeddingRequest(ModelRequest):
             return_hidden_states=bool(self.return_hidden_states),
         )
         return embedding_asks(config, self.prompts, params, self.priority or 0)
-
-
-@contextmanager
-def about_input() -> Iterator[None]:
-    """An error names the field that the client sent."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        error.param = "input" if error.param == "prompt" else error.param
-        raise
 
 
 class Embedding(Closed):

@@ -14,6 +14,7 @@ from oddsmith.errors import InvalidRequestError
 from oddsmith.frontend.chat import ChatPrompt, ReplyOptions, chat_prompt
 from oddsmith.frontend.frontend import Ask
 from oddsmith.protocol.decisions import DecisionsRequest
+from oddsmith.protocol.embeddings import EmbeddingRequest
 from oddsmith.protocol.requests import (
     Body,
     ChatRequest,
@@ -46,7 +47,7 @@ class Translated(NamedTuple):
 
 
 @contextmanager
-def in_the_words_of(request: AnyGeneration | DecisionsRequest) -> Iterator[None]:
+def in_the_words_of(request: AnyGeneration | DecisionsRequest | EmbeddingRequest) -> Iterator[None]:
     """An error names the field that the client sent, which is not always the one that was checked."""
     try:
         yield
@@ -55,7 +56,9 @@ def in_the_words_of(request: AnyGeneration | DecisionsRequest) -> Iterator[None]
         raise
 
 
-def _names_in(request: AnyGeneration | DecisionsRequest) -> dict[str, str]:
+def _names_in(request: AnyGeneration | DecisionsRequest | EmbeddingRequest) -> dict[str, str]:
+    if isinstance(request, EmbeddingRequest):
+        return {"prompt": "input"}
     if isinstance(request, DecisionsRequest):
         return {"messages": "input", "prompt": "input", "labels": "questions"}
     names = {"extra_args": "vllm_xargs"}

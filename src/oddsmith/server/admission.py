@@ -14,7 +14,7 @@ from oddsmith.frontend.frontend import Ask, scoring_asks, under_adapter
 from oddsmith.frontend.remote import RemoteEngine
 from oddsmith.protocol.body_checker import BodyChecker
 from oddsmith.protocol.decisions import Decisions, DecisionsRequest
-from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest, about_input
+from oddsmith.protocol.embeddings import EmbeddingReply, EmbeddingRequest
 from oddsmith.protocol.replies import WholeReply
 from oddsmith.protocol.requests import (
     CompletionRequest,
@@ -136,7 +136,7 @@ class Admission:
         return Admitted(requests, ScoringReply(entries, envelope), sum(entry.records for entry in entries))
 
     def _embeddings(self, body: EmbeddingRequest, envelope: JsonObject) -> Admitted:
-        with about_input():
+        with in_the_words_of(body):
             self._check_fan_out(len(body.prompts), "input")
             if body.truncate_prompt_tokens is not None:
                 self.limits.check_truncated(body.prompts)
